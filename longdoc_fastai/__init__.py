@@ -1,0 +1,46 @@
+"""Classify long documents with a pretrained encoder, in fastai.
+
+`from longdoc_fastai import *` gives the names below, and those of `fastai.text.all` and `fastai.distributed`.
+Nothing is imported before a name is asked for.
+"""
+
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+__version__ = "0.1.0"
+
+_FASTAI_MODULES = ("fastai.distributed", "fastai.text.all")
+_OWN_NAMES = {
+    "block": ("ChunkedTextBlock",),
+    "chunks": ("Sections",),
+    "cleaning": ("strip_html",),
+    "dataloaders": ("ChunkedTextDataLoaders",),
+    "equalize": ("EqualizeBatches",),
+    "learner": ("LongDocLearner", "longdoc_learner"),
+    "model": ("ChunkedClassifier",),
+}
+
+
+@cache
+def _public_names() -> dict[str, Any]:
+    names: dict[str, Any] = {}
+    for module in map(import_module, _FASTAI_MODULES):
+        exported = getattr(module, "__all__", [name for name in vars(module) if not name.startswith("_")])
+        names |= {name: getattr(module, name) for name in exported}
+    for submodule, own in _OWN_NAMES.items():
+        module = import_module(f"{__name__}.{submodule}")
+        names |= {name: getattr(module, name) for name in own}
+    return names
+
+
+def __getattr__(name: str) -> Any:
+    if name == "__all__":
+        return list(_public_names())
+    if not name.startswith("_") and name in _public_names():
+        return _public_names()[name]
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_public_names()})

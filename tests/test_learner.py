@@ -1,0 +1,111 @@
+"""Rates, saving and exporting."""
+
+import io
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import flat, make_df, make_learner, save_small_encoder, weights
+
+from longdoc_fastai import SGD, Callback, F1Score, accuracy, load_learner
+
+
+def step_sizes(learn, lr):
+    """How far one step of plain SGD moves each group, for each unit of its gradient."""
+    groups, gradients = learn.model.parameter_groups(), []
+    before = list(map(flat, groups))
+    note = Callback(before_step=lambda _: gradients.extend(flat(p.grad for p in group) for group in groups))
+    learn.fit(1, lr, cbs=note)
+    return [float((flat(g) - old).norm() / grad.norm()) for g, old, grad in zip(groups, before, gradients, strict=True)]
+
+
+@pytest.mark.parametrize(
+    "lr, expected", [(0.01, [0.01, 0.01, 0.01, 0.3]), (slice(0.001, 1.0), [0.001, 0.01, 0.1, 1.0])]
+)
+def test_rates(arch, lr, expected):
+    learn = make_learner(arch, make_df(4, 1), opt_func=SGD, max_grad_norm=None)
+    assert step_sizes(learn, lr) == pytest.approx(expected, rel=0.02)
+    assert learn.recorder.lrs == pytest.approx([1.0 if isinstance(lr, slice) else lr])
+
+
+def test_gradients_are_clipped(arch):
+    learn = make_learner(arch, make_df(4, 1), opt_func=SGD, head_lr_mult=1)
+    learn.loss_func = lambda scores, targets: 1000 * torch.nn.functional.cross_entropy(scores, targets)
+    before = weights(learn.model)
+    learn.fit(1, 0.5)
+    assert float((weights(learn.model) - before).norm()) == pytest.approx(0.5, rel=1e-3)
+
+
+def test_weight_decay_is_decoupled(arch):
+    learn = make_learner(arch, make_df(4, 1))
+    unused = learn.model.encoder.embeddings.position_embeddings.weight[100:]
+    before = unused.detach().clone()
+    learn.fit(1, 0.1)
+    torch.testing.assert_close(unused.detach(), before * (1 - 0.1 * 0.01), atol=1e-8, rtol=0)
+
+
+@pytest.mark.parametrize("options", [{}, {"lr_mult": 10, "freeze_epochs": 0}])
+def test_fine_tune_needs_no_rate(arch, options):
+    learn = make_learner(arch, make_df(32, 10), dropout=True, metrics=accuracy)
+    learn.fine_tune(4, **options)
+    assert learn.validate()[1] == 1 and all(parameter.requires_grad for parameter in learn.model.parameters())
+
+
+def test_save_and_load(arch):
+    learn, other = make_learner(arch), make_learner(arch)
+    learn.fit(1)
+    assert learn.save("first") == Path("models/first.pth")
+    other.load("first")
+    assert torch.equal(weights(other.model), weights(learn.model))
+    assert [state["step"] for state in other.opt.state_dict()["state"]] == [3] * len(list(learn.model.parameters()))
+    buffer = learn.save(io.BytesIO())
+    buffer.seek(0)
+    assert torch.equal(weights(make_learner(arch).load(buffer).model), weights(learn.model))
+
+
+def test_an_export_holds_no_text_and_does_not_grow(arch):
+    sizes = []
+    for n in (8, 600):
+        df = make_df(n, n, longest=5)
+        learn = make_learner(arch, df.assign(text=df.text + " confidential"), {"bs": 8}, metrics=F1Score())
+        learn.fit_one_cycle(1)
+        learn.export()
+        assert len(learn.dls.train_ds) == n and learn.opt is not None
+        with zipfile.ZipFile("export.pkl") as archive:
+            assert not any(b"confidential" in archive.read(name) for name in archive.namelist())
+        sizes.append(Path("export.pkl").stat().st_size)
+    assert abs(sizes[1] - sizes[0]) <= 128
+
+
+def test_a_failed_export_loses_nothing(arch):
+    learn = make_learner(arch)
+    learn.export()
+    earlier = Path("export.pkl").read_bytes()
+    learn.unpicklable = (i for i in range(3))
+    with pytest.raises(TypeError, match="pickle"):
+        learn.export()
+    assert Path("export.pkl").read_bytes() == earlier and [path.name for path in Path().iterdir()] == ["export.pkl"]
+    learn.fit(1)
+    assert len(learn.recorder.losses) == 3
+
+
+def test_export_after_asking_for_hidden_states(arch):
+    learn = make_learner(arch)
+    learn.model.encoder(torch.tensor([[2, 3]]), output_hidden_states=True)
+    learn.export()
+    assert torch.equal(load_learner("export.pkl").predict("red")[2], learn.predict("red")[2])
+
+
+def test_an_export_opens_in_a_fresh_process_without_its_encoder_folder(tmp_path):
+    folder = tmp_path / "encoder"
+    learn = make_learner(save_small_encoder(folder, "bert")).to_fp16()
+    learn.export(tmp_path / "model.pkl")
+    folder.rename(elsewhere := tmp_path / "elsewhere")
+    code = "import sys; from fastai.learner import load_learner; learn = load_learner(sys.argv[1])\n"
+    code += "print(learn.predict_df('red [SEP] w1').p_red[0])"
+    run = subprocess.run([sys.executable, "-c", code, tmp_path / "model.pkl"], cwd=elsewhere, capture_output=True)
+    assert run.returncode == 0, run.stderr.decode()
+    assert float(run.stdout) == pytest.approx(learn.predict_df("red [SEP] w1").p_red[0], abs=1e-6)

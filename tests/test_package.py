@@ -1,0 +1,28 @@
+"""The star import, and what importing us must leave alone."""
+
+import subprocess
+import sys
+
+
+def run(code):
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result.stdout.split()
+
+
+def test_the_star_import_changes_nothing_of_fastais():
+    changed = run("""
+fastai_names, ours = {}, {}
+exec("from fastai.text.all import *; import fastai.distributed as _", fastai_names)
+classes = [fastai_names[name] for name in ("Learner", "DataLoader", "TfmdDL", "DataLoaders", "Recorder", "Optimizer")]
+methods = [dict(vars(cls)) for cls in classes]
+exec("from longdoc_fastai import *", ours)
+print(*(name for name, value in fastai_names.items() if name[0] != "_" and ours.get(name, ours) is not value))
+print(*(name for cls, old in zip(classes, methods) for name, value in vars(cls).items() if old.get(name) is not value))
+assert {"ChunkedTextBlock", "longdoc_learner", "DataBlock", "accuracy", "pd", "torch", "rank0_first"} <= set(ours)
+""")
+    assert changed == ["equalize_batches"]
+
+
+def test_importing_the_package_loads_no_library():
+    assert run("import sys, longdoc_fastai; print(*{'torch', 'fastai', 'pandas'} & set(sys.modules))") == []
