@@ -116,7 +116,8 @@ def prediction_table(learn: Learner, source: Any, text_col: Hashable | None = No
     "One row for each document in `source`, in order."
     texts, chunker = _read_texts(learn, source, text_col), text_input(learn.dls.valid_ds)[0].chunker
     scores, counts = [torch.empty(0, learn.model.n_out)], []
-    for batch in _batches(map(chunker.cut, _with_progress(texts.tolist()))):
+    waiting = _with_progress(texts.tolist()) if hasattr(learn, "progress") else texts  # `no_bar` removes it
+    for batch in _batches(map(chunker.cut, waiting)):
         scores.append(_score(learn, chunker, batch))
         counts += [(len(d.ids), len(chunker.kept_spans(d)), chunker.dropped_tokens(d)) for d in batch]
     n_tokens, n_chunks, n_dropped = np.array(counts, dtype=int).reshape(-1, 3).T

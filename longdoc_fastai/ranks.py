@@ -33,7 +33,9 @@ class Ranks:
     "This process among the others."
 
     def __init__(self, accelerator: Accelerator) -> None:
-        self.accelerator, self.device = accelerator, accelerator.device
+        self.accelerator = accelerator
+        # accelerate may say "cpu:0", to which `torch.load` cannot map a file.
+        self.device = torch.device("cpu") if accelerator.device.type == "cpu" else accelerator.device
         self.rank, self.world = dist.get_rank(), dist.get_world_size()
 
     def meet(self, purpose: str, value: Any = None) -> list[Any]:

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import make_df, make_learner, quiet, weights, words
+from helpers import make_df, make_dls, make_learner, quiet, weights, words
 
 from longdoc_fastai import (
     SGD,
@@ -222,8 +222,8 @@ def test_bad_input_to_predict(trained):
         trained.predict(["red", "green"])
 
 
-def test_predict_df_shows_progress_only_on_a_long_job(trained, monkeypatch):
-    bars = []
+def test_predict_df_shows_progress_only_on_a_long_job(arch, monkeypatch):
+    bars, trained = [], longdoc_learner(make_dls(arch))
     monkeypatch.setattr(prediction, "progress_bar", lambda items, leave: bars.append(len(items)) or items)
     monkeypatch.setattr(prediction, "monotonic", itertools.count(step=2).__next__)
     assert len(trained.predict_df("red")) == 1 and bars == []

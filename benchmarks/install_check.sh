@@ -1,0 +1,32 @@
+#!/usr/bin/env bash
+# Installs the committed project as a wheel and from git, each into a new environment, and trains and predicts with each
+# from a folder outside the checkout.
+set -euo pipefail
+checkout=$(git -C "$(dirname "$0")" rev-parse --show-toplevel)
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+cd "$scratch"
+
+git clone -q "$checkout" clone
+"$checkout/.venv/bin/python" -m build --outdir dist clone >build.log
+rm -rf clone
+
+for source in dist/*.whl "git+file://$checkout"; do
+    python3 -m venv --clear env
+    env/bin/pip install -q "$source"
+    env/bin/python - <<'PYTHON'
+import longdoc_fastai
+from longdoc_fastai import *
+
+assert Path(longdoc_fastai.__file__).is_relative_to(sys.prefix)
+set_seed(0)
+rows = [("The tenant pays the rent. " * 200, "lease"), ("The patient has a fever. " * 200, "note")] * 10
+df = pd.DataFrame(rows, columns=["text", "label"])
+learn = longdoc_learner(ChunkedTextDataLoaders.from_df(df, arch="google/bert_uncased_L-2_H-128_A-2", bs=4))
+with learn.no_bar(), learn.no_logging():
+    learn.fine_tune(2)
+learn.export()
+assert load_learner("export.pkl").predict_df(df).prediction.equals(df.label)
+PYTHON
+    echo "trained and predicted: $source"
+done
