@@ -2,6 +2,7 @@
 
 import json
 import resource
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -27,6 +28,14 @@ def text_of(n_tokens: int) -> str:
 def peak_mb() -> float:
     """The most resident memory that this process has had (Linux)."""
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def torchrun(world: int) -> list[str]:
+    """The start of a command that runs a script on `world` ranks, which meet on 127.0.0.1."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = ["--master-addr", "127.0.0.1", "--master-port", str(probe.getsockname()[1])]
+    return [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={world}", *address]
 
 
 def in_fresh_process(script: str, **case: Any) -> Any:

@@ -4,13 +4,11 @@ import argparse
 import json
 import os
 import random
-import socket
 import subprocess
-import sys
 import time
 from statistics import median
 
-from common import MINILM, text_of
+from common import MINILM, text_of, torchrun
 
 GLOBAL_BS = {"uneven": 16, "single": 1}
 
@@ -41,12 +39,9 @@ def tokens_a_second(work: str) -> None:
 
 
 def launch(work: str, world: int) -> float:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = ["--master-addr", "127.0.0.1", "--master-port", str(probe.getsockname()[1])]
-    command = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={world}", *address, __file__]
+    command = [*torchrun(world), __file__, "--work", work]
     environment = os.environ | {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
-    output = subprocess.run([*command, "--work", work], env=environment, stdout=subprocess.PIPE, check=True).stdout
+    output = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True).stdout
     return json.loads(output.splitlines()[-1])
 
 

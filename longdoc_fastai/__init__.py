@@ -19,6 +19,7 @@ _OWN_NAMES = {
     "equalize": ("EqualizeBatches",),
     "learner": ("LongDocLearner", "longdoc_learner"),
     "model": ("ChunkedClassifier",),
+    "sweep": ("memory_sweep", "plot_sweep"),
 }
 
 

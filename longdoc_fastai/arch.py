@@ -68,6 +68,7 @@ def length_limit(config: PreTrainedConfig) -> int | None:
 def load_encoder(
     arch: str | Path,  # A hub name or a folder
     overrides: Mapping[str, Any] | None = None,  # Values to change in its configuration
+    checkpoint_layers: bool = False,  # Whether each layer recomputes its activations, instead of keeping them
 ) -> PreTrainedModel:
     "The pretrained encoder of `arch`, ready to train."
     config, overrides = load_config(arch), dict(overrides or {})
@@ -83,6 +84,13 @@ def load_encoder(
         encoder.pooler = None
     if missing := sorted(set(report["missing_keys"]) & set(encoder.state_dict())):
         warnings.warn(f"{arch} lacks {len(missing)} weights, such as {missing[0]}; they start at random.", stacklevel=2)
+    if checkpoint_layers:
+        if not encoder.supports_gradient_checkpointing:
+            raise ValueError(
+                f"{arch} ({config.model_type}) has no layer checkpointing. Use a shorter chunk_len instead."
+            )
+        encoder.activation_checkpointing_enable()
+        encoder.disable_input_require_grads()  # this hook would make frozen layers recompute, and cannot be pickled
     return encoder.train()
 
 

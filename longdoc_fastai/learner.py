@@ -24,12 +24,16 @@ from torch import nn
 
 from .arch import load_encoder
 from .block import documents_of, text_input
-from .checks import check_count, check_options
-from .distributed import EqualizedLearner
+from .budget import MemoryEstimate, check_budget, choose_budget
+from .checks import check_options
+from .devices import parse_size
 from .heads import Rescaled
 from .losses import with_decoding
 from .model import ChunkedClassifier, check_pools
+from .planning import Plan, plan_fit
 from .prediction import prediction_table
+from .recovery import Recovery
+from .step import RecoveringLearner
 from .targets import check_targets, target_transform
 
 # %% ../nbs/45_learner.ipynb #52e173a3
@@ -54,7 +58,7 @@ class FasterHead(Callback):
         self.common_lr = None
 
 # %% ../nbs/45_learner.ipynb #93f865a0
-class LongDocLearner(EqualizedLearner):
+class LongDocLearner(RecoveringLearner):
     "A `Learner` for a `ChunkedClassifier`."
 
     def __init__(self, dls: DataLoaders, model: ChunkedClassifier, loss_func: Any = None, **kwargs: Any) -> None:
@@ -88,39 +92,29 @@ class LongDocLearner(EqualizedLearner):
 
     @token_budget.setter
     def token_budget(self, budget: int) -> None:
-        _check_budget(budget, text_input(self.dls.train_ds)[0].chunker.chunk_len)
+        check_budget(budget, text_input(self.dls.train_ds)[0].chunker.chunk_len)
         self.model.token_budget = budget
 
     def item_costs(self, dl: DataLoader) -> Sequence[float]:
         chunker = text_input(dl.dataset)[0].chunker
         return [int(chunker.chunk_lengths(document).sum()) for document in documents_of(dl)]
 
-    def freeze_to(self, n: int) -> None:
-        super().freeze_to(n)
-        self.model.zero_grad()
-
-    def fit(self, *args: Any, **kwargs: Any) -> None:
+    def _check_batches(self) -> None:
         if not len(self.dls.train):
             raise ValueError(
                 f"There is no training batch: there are {len(self.dls.train_ds)} training rows, with bs="
                 f"{self.dls.train.bs} and drop_last={self.dls.train.drop_last}. Add rows, or pass drop_last=False."
             )
-        self.model.zero_grad()  # an earlier fit may have ended in the middle of a step
+
+    def plan(self) -> Plan:
+        "What an epoch will cost in memory and time, from a few short probes that change nothing."
+        self._check_batches()
+        with self.lock:
+            return plan_fit(self)
+
+    def fit(self, *args: Any, **kwargs: Any) -> None:
+        self._check_batches()
         super().fit(*args, **kwargs)
-
-    def _do_grad_opt(self) -> None:
-        super()._do_grad_opt()
-        self.model.zero_grad()
-
-    def one_batch(self, i: int, b: Any) -> None:
-        device = next(self.model.parameters()).device.type
-        was_autocast = torch.is_autocast_enabled(device)
-        try:
-            super().one_batch(i, b)
-        finally:
-            # `MixedPrecision` leaves autocast on when a batch ends before its loss, and its weights would go stale.
-            if torch.is_autocast_enabled(device) and not was_autocast and hasattr(self, "mixed_precision"):
-                self.mixed_precision.autocast.__exit__(None, None, None)
 
     def fine_tune(
         self,
@@ -161,23 +155,16 @@ class LongDocLearner(EqualizedLearner):
         "One row for each document, in order: `prediction`, `p_<label>` for each label, `n_tokens` and `n_chunks`."
         return prediction_table(self, texts, text_col)
 
-
-def _check_budget(budget: int, chunk_len: int) -> None:
-    check_count("token_budget", budget, least=1)
-    if budget < chunk_len:
-        raise ValueError(
-            f"token_budget={budget} is below one chunk of {chunk_len} tokens. "
-            f"Raise it to at least {chunk_len}, or use a shorter chunk_len."
-        )
-
 # %% ../nbs/45_learner.ipynb #4195b338
 def longdoc_learner(
     dls: DataLoaders,  # Built on a `ChunkedTextBlock`, whose `arch` is the encoder
     pool: str | nn.Module = "attention",  # From a document's chunk vectors to its scores: a name or your own module
     chunk_pool: str = "mean",  # From a chunk's tokens to its vector: "mean", "cls" or "lstm"
-    token_budget: int | None = None,  # The most tokens whose activations are alive at once
+    token_budget: int | str = "auto",  # The most tokens whose activations are alive at once
     *,
     config: Mapping[str, Any] | None = None,  # Values to change in the encoder's configuration
+    max_memory: str | int | None = None,  # Such as "8GB": the most that training may use, on each rank
+    checkpoint_layers: bool = False,  # The encoder's own layer checkpointing, for a chunk too big for the device
     n_out: int | None = None,  # The number of outputs, if the target block doesn't say
     head_lr_mult: float = 30,  # How many times faster the head trains, when one rate is given
     max_grad_norm: float | None = 1.0,  # `None` turns clipping off
@@ -187,15 +174,23 @@ def longdoc_learner(
     check_options(kwargs, {*signature(longdoc_learner).parameters, *signature(Learner).parameters}, "longdoc_learner")
     check_pools(pool, chunk_pool)
     chunker = text_input(dls.train_ds)[0].chunker
-    token_budget = max(2048, chunker.chunk_len) if token_budget is None else token_budget
-    _check_budget(token_budget, chunker.chunk_len)
+    max_bytes = None if max_memory is None else parse_size(max_memory)
+    if token_budget != "auto":
+        check_budget(token_budget, chunker.chunk_len)
+        token_budget = int(token_budget)
     if not len(dls.train_ds):
         raise ValueError("There are no training rows. Check the data and its splitter.")
     check_targets(dls)
     if not (n_out := n_out or get_c(dls)):
         raise ValueError("The targets don't say how many outputs the model needs. Pass n_out.")
 
-    model = ChunkedClassifier(load_encoder(chunker.arch, config), n_out, pool, chunk_pool, token_budget)
+    model = ChunkedClassifier(load_encoder(chunker.arch, config, checkpoint_layers), n_out, pool, chunk_pool)
+    if isinstance(token_budget, str) or max_bytes is not None:
+        longest = max(len(chunker.kept_spans(document)) for dl in dls.loaders for document in documents_of(dl))
+        batch_chunks = longest * max(min(dl.bs, len(dl.dataset)) for dl in dls.loaders)
+        estimate = MemoryEstimate(model, chunker.chunk_len, torch.device(dls.device), batch_chunks)
+        token_budget = choose_budget(estimate, token_budget, max_bytes)
+    model.token_budget, model.recovery = token_budget, Recovery(chunker.chunk_len)
     if isinstance(pool, str) and isinstance(target_transform(dls.train_ds), RegressionSetup):
         targets = torch.stack(list(dls.train_ds.tls[-1])).as_subclass(torch.Tensor)
         model.head = Rescaled(model.head, targets.view(len(targets), -1))
