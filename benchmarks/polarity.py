@@ -21,6 +21,6 @@ for seed in args.seeds:
     learn = longdoc_learner(ChunkedTextDataLoaders.from_df(known, valid_col="split", arch=TINY_BERT), metrics=accuracy)
     with learn.no_bar(), learn.no_logging():
         learn.fit_one_cycle(3, 2e-4)
-    scores.append((learn.predict_df(test).prediction == test.label).mean())
-    print(f"\nseed {seed}: dev {learn.final_record[-1]:.2%}, test {scores[-1]:.2%}", flush=True)
+        scores.append((learn.predict_df(test).prediction == test.label).mean())
+    print(f"seed {seed}: dev {learn.final_record[-1]:.2%}, test {scores[-1]:.2%}", flush=True)
 print(f"mean on test: {mean(scores):.2%}")

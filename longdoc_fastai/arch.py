@@ -78,8 +78,15 @@ def load_encoder(
     config.update({name: 0.0 for name in settings if re.fullmatch(r"attention_\w*dropout\w*", name)} | overrides)
     with _quiet_transformers():
         encoder, report = AutoModel.from_pretrained(
-            str(arch), config=config, dtype=torch.float32, attn_implementation=attention, output_loading_info=True
+            str(arch),
+            config=config,
+            dtype=torch.float32,
+            attn_implementation=attention,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # refused below, by name
         )
+    for name, stored, wanted in report["mismatched_keys"]:
+        raise ValueError(f"config makes {name} {list(wanted)}, but {arch} has it as {list(stored)}. Leave sizes alone.")
     if getattr(encoder, "pooler", None) is not None:
         encoder.pooler = None
     if missing := sorted(set(report["missing_keys"]) & set(encoder.state_dict())):

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from .checks import check_count
-from .devices import MB, free_bytes, used_bytes
+from .devices import MB, free_bytes, make_resident, release_cache, used_bytes
 from .model import ChunkedClassifier
 
 # %% ../nbs/24_budget.ipynb #07724ecc
@@ -69,12 +69,10 @@ class MemoryEstimate:
         device: torch.device,
         batch_chunks: int = 0,  # The chunks of the largest batch, padding included
     ) -> None:
-        if device.type == "cuda" and "LOCAL_RANK" in os.environ:  # the GPU that this rank will move to
-            device = torch.device("cuda", int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
         self.device, self.chunk_len, self.chunk_bytes = device, chunk_len, chunk_activation_bytes(model, chunk_len)
         sizes = [parameter.nbytes for parameter in model.parameters()]
-        for parameter in model.parameters():
-            parameter.detach().sum()  # weights that are mapped from a file take no memory until they are read
+        make_resident(model)
+        release_cache()
         # Two sets of gradients during a replay and Adam's two moments; DDP's buckets; the weights, if yet to move.
         copies = 4 + (int(os.environ.get("WORLD_SIZE", 1)) > 1) + (device.type == "cuda")
         batch = batch_chunks * 4 * (2 * chunk_len + 4 * model.width)

@@ -81,7 +81,9 @@ def _split(df: pd.DataFrame, valid_col: Hashable | None, valid_pct: float, seed:
 # %% ../nbs/12_dataloaders.ipynb #544b9d9d
 def _default_block(df: pd.DataFrame, columns: list[Hashable], label_delim: str | None, vocab: Any) -> TransformBlock:
     if len(columns) > 1:
-        return MultiCategoryBlock(encoded=True, vocab=columns if vocab is None else vocab)
+        if vocab is not None and len(vocab) != len(columns):
+            raise ValueError(f"vocab has {len(vocab)} labels for {len(columns)} label columns. Give one for each.")
+        return MultiCategoryBlock(encoded=True, vocab=columns if vocab is None else list(vocab))
     labels = df[columns[0]]
     if label_delim is not None or any(map(is_list, labels)):
         return MultiCategoryBlock(vocab=None if vocab is None else list(vocab))
@@ -105,17 +107,21 @@ def _target(
         if len(columns) > 1:
             return _target(df, columns, label_delim, None, kind.vocab)
         return block, ReadLabels(columns[0], label_delim)
-    values = df[columns[0]].tolist() if len(columns) == 1 else df[columns].to_numpy(object).tolist()
+    is_encoded = isinstance(kind, EncodedMultiCategorize)
+    if is_encoded and set(block.type_tfms[0].vocab) == set(columns):
+        columns = list(block.type_tfms[0].vocab)  # a vocab of the columns' own names reorders them
+    read = ReadColumns(columns, as_list=is_encoded and not is_list(df[columns[0]].iloc[0]))
+    values = df[columns].to_numpy(object).tolist() if read.as_list else df[columns[0]].tolist()
     where = df.index.tolist(), f" of column {', '.join(map(repr, columns))}"
     if isinstance(kind, RegressionSetup):
         check_numbers(values, *where)
-    elif isinstance(kind, EncodedMultiCategorize):
+    elif is_encoded:
         check_flags(values, *where)
     elif isinstance(kind, Categorize):
         check_labelled(values, *where)
         if len({isinstance(label, str) for label in values}) > 1:
             raise ValueError(f"The labels{where[1]} mix texts and numbers. Make them all texts with `.astype(str)`.")
-    return block, ReadColumns(columns)
+    return block, read
 
 # %% ../nbs/12_dataloaders.ipynb #5eac1606
 class ChunkedTextDataLoaders(DataLoaders):

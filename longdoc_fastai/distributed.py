@@ -16,10 +16,11 @@ from typing import Any
 
 import cloudpickle
 import torch
-from accelerate.utils import patch_environment
+from accelerate.utils import DistributedDataParallelKwargs, patch_environment
 from fastai.callback.schedule import LRFinder
 from fastai.data.load import DataLoader
 from fastai.learner import AvgSmoothLoss, Learner
+from fastai.text.learner import TextLearner
 from fastai.torch_core import default_device, to_detach
 from fastcore.basics import patch
 from fastcore.foundation import L
@@ -84,6 +85,8 @@ class EqualizedLearner(Learner):
                 yield self
                 return
             self._align_with(ranks, sync_bn)
+            if getattr(self.model, "may_skip_parameters", False) and ranks.accelerator.ddp_handler is None:
+                ranks.accelerator.ddp_handler = DistributedDataParallelKwargs(find_unused_parameters=True)
             sharing, callbacks = ShareWork(ranks, split_docs, self.item_costs), L(self.cbs).copy()
             with replaced(self, logger=self.logger), self.added_cbs([sharing, GlobalBatch()]):
                 self._sharing = sharing
@@ -145,23 +148,29 @@ class EqualizedLearner(Learner):
     def _model_file(self, file: str | PathLike[str]) -> Path:
         return self.path / self.model_dir / f"{file}.pth"
 
-    def save(self, file: Any, **kwargs: Any) -> Any:
-        "Save the model, and the optimizer if `with_opt`, to `path/model_dir/file`. A failure leaves the earlier file."
-        is_name, save = isinstance(file, str | PathLike), partial(super().save, **kwargs)
+    def _write(self, save: Callable[[Any], Any], file: Any) -> Any:
+        is_name = isinstance(file, str | PathLike)
 
         def write() -> None:
-            with patch_environment(rank=0), ExitStack() as stack:
+            with patch_environment(rank=0), ExitStack() as stack:  # or fastai writes nothing
                 save(stack.enter_context(atomic_write(self._model_file(file))) if is_name else file)
 
         self._on_one_rank("save", write)
         return self._model_file(file) if is_name else file
 
-    def load(self, file: Any, *args: Any, **kwargs: Any) -> "EqualizedLearner":
-        "Load the model, and the optimizer if `with_opt`, from `path/model_dir/file`."
+    def _read(self, load: Callable[..., Any], file: Any, *args: Any, **kwargs: Any) -> "EqualizedLearner":
         if self.ranks and isinstance(file, str | PathLike):  # other machines may not see rank 0's disk
             file = io.BytesIO(self._on_one_rank("load", self._model_file(file).read_bytes))
         with patch_environment(world_size=1):  # or fastai waits for the other ranks
-            return super().load(file, *args, **kwargs)
+            return load(file, *args, **kwargs)
+
+    def save(self, file: Any, **kwargs: Any) -> Any:
+        "Save the model, and the optimizer if `with_opt`, to `path/model_dir/file`. A failure leaves the earlier file."
+        return self._write(partial(super().save, **kwargs), file)
+
+    def load(self, file: Any, *args: Any, **kwargs: Any) -> "EqualizedLearner":
+        "Load the model, and the optimizer if `with_opt`, from `path/model_dir/file`."
+        return self._read(super().load, file, *args, **kwargs)
 
     def export(
         self, fname: str | PathLike[str] = "export.pkl", pickle_module: Any = cloudpickle, pickle_protocol: int = 2
@@ -186,12 +195,21 @@ class EqualizedLearner(Learner):
 
 _OF_THE_CONTEXT = {"_sharing", "share_work", "global_batch"}
 
-# %% ../nbs/36_distributed.ipynb #96f7d496
+# %% ../nbs/36_distributed.ipynb #72d80151
+class _EqualizedTextLearner(EqualizedLearner):
+    def save_encoder(self, file: Any) -> None:
+        self._write(super().save_encoder, file)
+
+    def load_encoder(self, file: Any, device: Any = None) -> EqualizedLearner:
+        return self._read(super().load_encoder, file, device)
+
+
 @cache
 def _equalized_class(stock: type) -> type:
     if stock is Learner:
         return EqualizedLearner
-    return type(stock.__name__, (EqualizedLearner, stock), {"_stock_class": stock})
+    ours = _EqualizedTextLearner if issubclass(stock, TextLearner) else EqualizedLearner
+    return type(stock.__name__, (ours, stock), {"_stock_class": stock})
 
 
 def blank_equalized(stock: type) -> EqualizedLearner:

@@ -5,10 +5,12 @@
 # %% auto #0
 __all__ = ['MicroBatch', 'plan_micro_batches', 'encode_chunks']
 
-# %% ../nbs/20_encoder.ipynb #80dd6829
+# %% ../nbs/20_encoder.ipynb #1a656e1f
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -157,10 +159,18 @@ def encode_chunks(
     width: int,
     budget: int,  # The most tokens whose activations are alive at once
     tolerate: Callable[[Exception], bool] | None = None,  # If true of a failed backward pass, it returns zeros
+    backprop_frac: float = 1.0,  # The share of the chunks that the gradient goes through
 ) -> Tensor:
     "`embed(chunks)`, with the same gradients, in memory that doesn't grow with the number of chunks."
-    passes = _Passes(embed, chunks, width, budget, tolerate)
+    passes = partial(_Passes, embed, width=width, budget=budget, tolerate=tolerate)
     trainable = [parameter for parameter in parameters if parameter.requires_grad]
-    if trainable and torch.is_grad_enabled():
-        return _TwoPasses.apply(passes, *trainable)
-    return passes.forward(keep_graph=False)
+    if not (trainable and torch.is_grad_enabled()):
+        return passes(chunks).forward(keep_graph=False)
+    n_chosen = math.ceil(backprop_frac * len(chunks))
+    if n_chosen == len(chunks):
+        return _TwoPasses.apply(passes(chunks), *trainable)
+    order, weight = torch.randperm(len(chunks)).to(chunks.device), len(chunks) / n_chosen
+    others = passes(chunks[order[n_chosen:]]).forward(keep_graph=False)
+    chosen = _TwoPasses.apply(passes(chunks[order[:n_chosen]]), *trainable)
+    chosen.register_hook(lambda gradient: gradient * weight)
+    return torch.cat([chosen, others])[order.argsort()]

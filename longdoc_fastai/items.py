@@ -87,8 +87,14 @@ class ChunkText(Transform):
         self._forget()
 
     def setup(self, items: TfmdLists | None = None, train_setup: bool = False) -> None:
-        if items is not None:
-            self._setup_documents = self.tokenize(items)
+        if items is None:
+            return
+        if len(items) and not len(items.splits[0]):
+            raise ValueError(
+                "There are no training rows: the splitter gave all to validation. To ColSplitter any word is true, "
+                "even 'False': give it booleans, or use ChunkedTextDataLoaders.from_df with valid_col."
+            )
+        self._setup_documents = self.tokenize(items)
 
     def tokenize(self, rows: TfmdLists) -> list[Document]:
         "The documents of `rows`, which stay known for as long as the caller keeps them."

@@ -9,7 +9,9 @@ __all__ = ['FasterHead', 'LongDocLearner', 'longdoc_learner']
 import threading
 from collections.abc import Hashable, Mapping, Sequence
 from copy import deepcopy
+from functools import partial
 from inspect import signature
+from numbers import Real
 from typing import Any
 
 import pandas as pd
@@ -20,16 +22,17 @@ from fastai.data.core import DataLoaders
 from fastai.data.load import DataLoader
 from fastai.data.transforms import RegressionSetup, get_c
 from fastai.learner import Learner
+from fastai.optimizer import Adam
 from torch import nn
 
 from .arch import load_encoder
 from .block import documents_of, text_input
 from .budget import MemoryEstimate, check_budget, choose_budget
 from .checks import check_options
-from .devices import parse_size
+from .devices import parse_size, rank_device
 from .heads import Rescaled
 from .losses import with_decoding
-from .model import ChunkedClassifier, check_pools
+from .model import ChunkedClassifier, check_model_options
 from .planning import Plan, plan_fit
 from .prediction import prediction_table
 from .recovery import Recovery
@@ -128,6 +131,10 @@ class LongDocLearner(RecoveringLearner):
     ) -> None:
         "Train the head on the frozen encoder, then everything, at rates that suit a transformer."
         rates: Any = self.lr if base_lr is None else base_lr
+        if lr_mult != 1 and not isinstance(rates, Real):
+            raise ValueError(
+                f"lr_mult spreads a single rate over the layers, but base_lr is {rates!r}. Give one of them."
+            )
         if freeze_epochs:
             self.freeze()
             self.fit_one_cycle(freeze_epochs, rates, pct_start=0.99, **kwargs)
@@ -158,21 +165,22 @@ class LongDocLearner(RecoveringLearner):
 # %% ../nbs/45_learner.ipynb #4195b338
 def longdoc_learner(
     dls: DataLoaders,  # Built on a `ChunkedTextBlock`, whose `arch` is the encoder
-    pool: str | nn.Module = "attention",  # From a document's chunk vectors to its scores: a name or your own module
+    pool: str | nn.Module = "mean",  # From a document's chunk vectors to its scores: a name or your own module
     chunk_pool: str = "mean",  # From a chunk's tokens to its vector: "mean", "cls" or "lstm"
     token_budget: int | str = "auto",  # The most tokens whose activations are alive at once
-    *,
+    backprop_frac: float = 1.0,  # The share of a batch's chunks that the gradient goes through; 1 is exact
     config: Mapping[str, Any] | None = None,  # Values to change in the encoder's configuration
+    *,
     max_memory: str | int | None = None,  # Such as "8GB": the most that training may use, on each rank
     checkpoint_layers: bool = False,  # The encoder's own layer checkpointing, for a chunk too big for the device
     n_out: int | None = None,  # The number of outputs, if the target block doesn't say
-    head_lr_mult: float = 30,  # How many times faster the head trains, when one rate is given
+    head_lr_mult: float = 10,  # How many times faster the head trains, when one rate is given
     max_grad_norm: float | None = 1.0,  # `None` turns clipping off
     **kwargs: Any,  # For `Learner`
 ) -> LongDocLearner:
     "A learner that classifies the long documents of `dls`."
     check_options(kwargs, {*signature(longdoc_learner).parameters, *signature(Learner).parameters}, "longdoc_learner")
-    check_pools(pool, chunk_pool)
+    check_model_options(pool, chunk_pool, backprop_frac)
     chunker = text_input(dls.train_ds)[0].chunker
     max_bytes = None if max_memory is None else parse_size(max_memory)
     if token_budget != "auto":
@@ -181,20 +189,25 @@ def longdoc_learner(
     if not len(dls.train_ds):
         raise ValueError("There are no training rows. Check the data and its splitter.")
     check_targets(dls)
+    if n_out is not None and get_c(dls) not in (0, n_out):
+        raise ValueError(f"n_out={n_out}, but the targets need {get_c(dls)} outputs. Leave n_out out.")
     if not (n_out := n_out or get_c(dls)):
         raise ValueError("The targets don't say how many outputs the model needs. Pass n_out.")
 
-    model = ChunkedClassifier(load_encoder(chunker.arch, config, checkpoint_layers), n_out, pool, chunk_pool)
+    encoder = load_encoder(chunker.arch, config, checkpoint_layers)
+    model = ChunkedClassifier(encoder, n_out, pool, chunk_pool, backprop_frac=backprop_frac)
     if isinstance(token_budget, str) or max_bytes is not None:
         longest = max(len(chunker.kept_spans(document)) for dl in dls.loaders for document in documents_of(dl))
         batch_chunks = longest * max(min(dl.bs, len(dl.dataset)) for dl in dls.loaders)
-        estimate = MemoryEstimate(model, chunker.chunk_len, torch.device(dls.device), batch_chunks)
+        estimate = MemoryEstimate(model, chunker.chunk_len, rank_device(dls.device), batch_chunks)
         token_budget = choose_budget(estimate, token_budget, max_bytes)
     model.token_budget, model.recovery = token_budget, Recovery(chunker.chunk_len)
     if isinstance(pool, str) and isinstance(target_transform(dls.train_ds), RegressionSetup):
         targets = torch.stack(list(dls.train_ds.tls[-1])).as_subclass(torch.Tensor)
         model.head = Rescaled(model.head, targets.view(len(targets), -1))
     defaults = {"lr": 0.0256 / model.width, "train_bn": False, "splitter": ChunkedClassifier.parameter_groups}
+    # BERT's own epsilon. A smaller one turns the rounding noise in a gradient of zero into steps.
+    defaults["opt_func"] = partial(Adam, eps=1e-6)
     learn = LongDocLearner(dls, model, **defaults | kwargs).add_cb(FasterHead(head_lr_mult))
     if max_grad_norm is not None and not hasattr(learn, "gradient_clip"):
         learn.add_cb(GradientClip(max_grad_norm))

@@ -18,9 +18,18 @@ class TargetLoss(nn.Module):
 
     def __init__(self, loss: Callable[..., Tensor], like: Any) -> None:
         super().__init__()
-        self.loss, self.reduction = loss, "mean"
+        self.loss, self.like, self.reduction = loss, like, "mean"
         self.activation = getattr(loss, "activation", like.activation)
         self.decodes = getattr(loss, "decodes", like.decodes)
+
+    @property
+    def thresh(self) -> float:
+        "The probability above which a multi-label target has a label."
+        return self.like.thresh
+
+    @thresh.setter
+    def thresh(self, value: float) -> None:
+        self.like.thresh = value
 
     def forward(self, scores: Tensor, targets: Tensor) -> Tensor:
         scores, targets = scores.as_subclass(Tensor), targets.as_subclass(Tensor)

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Plan', 'plan_fit']
 
-# %% ../nbs/43_planning.ipynb #6f341208
+# %% ../nbs/43_planning.ipynb #954e267d
+import math
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -22,7 +23,7 @@ from torch import Tensor, nn
 from .batch import collate_documents
 from .block import documents_of, text_input
 from .chunks import PAD, Chunker, Document
-from .devices import MB, PeakMemory, device_name, synchronize, used_bytes
+from .devices import MB, PeakMemory, device_name, make_resident, rank_device, synchronize, used_bytes
 from .encoder import plan_micro_batches
 from .prediction import autocast_of
 
@@ -78,10 +79,11 @@ def _duration(seconds: float) -> str:
     return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
 
 # %% ../nbs/43_planning.ipynb #ec25508a
-def _work(lengths: Sequence[int], budget: int) -> tuple[int, int]:
-    "The tokens that the encoder sees for chunks of these `lengths`, and how many of them it sees twice in training."
-    replayed, kept = (sum(batch.n_tokens for batch in batches) for batches in plan_micro_batches(lengths, budget))
-    return replayed + kept, replayed
+def _work(lengths: Sequence[int], budget: int, backprop_frac: float = 1) -> tuple[int, int]:
+    "For chunks of these `lengths`, the tokens that a step encodes with a graph, and those that it encodes without."
+    chosen = random.Random(0).sample(lengths, math.ceil(backprop_frac * len(lengths)))
+    replayed, kept = (sum(batch.n_tokens for batch in batches) for batches in plan_micro_batches(chosen, budget))
+    return replayed + kept, replayed + sum(lengths) - sum(chosen)
 
 
 def _batches_of(dl: Any) -> list[list[Document]]:
@@ -150,30 +152,30 @@ def _measure(learn: Learner, chunker: Chunker, device: torch.device) -> dict[str
     train, valid = _batches_of(learn.dls.train), _batches_of(learn.dls.valid)
     replays = any(p.requires_grad for part in (model.encoder, model.chunk_pool) for p in part.parameters())
 
-    def work_of(lengths: Sequence[Sequence[int]]) -> tuple[int, int]:
-        works = [_work(batch, budget) for batch in lengths]
-        return sum(seen for seen, _ in works), sum(twice for _, twice in works) * replays
+    def work_of(lengths: Sequence[Sequence[int]], training: bool = True) -> tuple[int, int]:
+        works = [_work(batch, budget, model.backprop_frac if training and replays else 1) for batch in lengths]
+        return sum(in_step for in_step, _ in works), sum(extra for _, extra in works) * replays
 
     heaviest = max(train, key=lambda batch: sum(_lengths(chunker, batch)))
     batches = [_shortened(chunker, batch, 2 * budget + chunker.chunk_len) for batch in (heaviest, *train[:2], heaviest)]
     probe = _Probe(learn, device)
-    for parameter in model.parameters():
-        parameter.detach().sum()  # weights that are mapped from a file take no memory until they are read
+    make_resident(model)
     with PeakMemory(device) as peak:
         before = used_bytes(device)
         _, *steps = (probe.step_seconds(x.to(device)) for x in batches)  # the first only warms up
     lengths = [[n for n in (x != PAD).sum(dim=2).flatten().tolist() if n] for x in batches]
     first_pass, inference = (
-        probe.forward_seconds(batches[1].to(device), training) / work_of(lengths[1:2])[0] for training in (True, False)
+        probe.forward_seconds(batches[1].to(device), training) / work_of(lengths[1:2], training=False)[0]
+        for training in (True, False)
     )
-    seen, twice = work_of(lengths[1:])
-    both_passes = max(sum(passes for passes, _ in steps) - first_pass * twice, first_pass * seen) / seen
+    in_step, extra = work_of(lengths[1:])
+    both_passes = max(sum(passes for passes, _ in steps) - first_pass * extra, first_pass * in_step) / in_step
 
-    seen, twice = work_of([_lengths(chunker, batch) for batch in train])
-    seconds = both_passes * seen + first_pass * twice + len(train) * median(optimizer for _, optimizer in steps)
-    seconds += inference * work_of([_lengths(chunker, batch) for batch in valid])[0]
+    in_step, extra = work_of([_lengths(chunker, batch) for batch in train])
+    seconds = both_passes * in_step + first_pass * extra + len(train) * median(optimizer for _, optimizer in steps)
+    seconds += inference * work_of([_lengths(chunker, batch) for batch in valid], training=False)[0]
     weights, optimizer = sum(p.nbytes for p in model.parameters()), _state_bytes(probe.optimizer.state_dict()["state"])
-    gradients = sum(p.nbytes for p in probe.trainable) * (2 if twice else 1)  # a replay adds its part to the total
+    gradients = sum(p.nbytes for p in probe.trainable) * (2 if extra else 1)  # a replay adds its part to the total
     own_state = _state_bytes(learn.opt.state_dict()["state"]) if learn.opt else 0  # in memory already, and reused
     sizes = {"weights": weights, "gradients": gradients, "optimizer": optimizer, "other": before - weights - own_state}
     sizes["activations"] = peak.bytes - before - gradients - optimizer
@@ -182,7 +184,7 @@ def _measure(learn: Learner, chunker: Chunker, device: torch.device) -> dict[str
 
 def plan_fit(learn: Learner) -> Plan:
     "Probe what an epoch of `learn` will cost. Its weights, optimizer and random state stay as they are."
-    chunker, device = text_input(learn.dls.train_ds)[0].chunker, torch.device(learn.dls.device)
+    chunker, device = text_input(learn.dls.train_ds)[0].chunker, rank_device(learn.dls.device)
     model = learn.model.to(device)
     was_training, buffers = model.training, {buffer: buffer.clone() for buffer in model.buffers()}
     try:

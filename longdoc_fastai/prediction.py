@@ -14,6 +14,7 @@ import numpy as np
 import pandas as pd
 import torch
 from fastai.callback.fp16 import AMPMode
+from fastai.data.core import test_set
 from fastai.data.transforms import Categorize, EncodedMultiCategorize, MultiCategorize
 from fastai.learner import Learner
 from fastprogress.fastprogress import progress_bar
@@ -49,16 +50,19 @@ def as_series(texts: Any) -> pd.Series | pd.DataFrame:
 
 
 def _read_texts(learn: Learner, source: Any, text_col: Hashable | None) -> pd.Series:
-    texts = as_series(source)
-    if isinstance(texts, pd.DataFrame):
-        transform, rows = text_input(learn.dls.valid_ds)
-        trained_on = getattr(rows.tfms, "cols", [])
-        if text_col is None and texts.shape[1] == 1:
-            text_col = texts.columns[0]
-        if text_col is None and len(trained_on) != 1 and rows.types[0] is pd.Series:  # a `get_x` of the user's own
-            texts = pd.Series(list(inputs_of(transform, rows._new(texts))), texts.index, dtype=object)
-        else:
-            texts = texts[find_column(texts, [*trained_on, "text"][0] if text_col is None else text_col, "text_col")]
+    items, (transform, rows) = as_series(source), text_input(learn.dls.valid_ds)
+    if isinstance(items, pd.DataFrame):
+        wanted = list(getattr(rows.tfms, "cols", []))
+        has_training_columns = rows.types[0] is pd.Series and set(wanted) <= set(items.columns)
+        if text_col is not None or not has_training_columns:
+            fallback = items.columns[0] if items.shape[1] == 1 else [*wanted, "text"][0]
+            items = items[find_column(items, fallback if text_col is None else text_col, "text_col")]
+    if not len(items):
+        return pd.Series(index=items.index, dtype=object)
+    texts: Any = items
+    if isinstance(items.iloc[0], tuple(rows.types)):
+        # As in `predict`, the items go through those of the user's getters that take their type.
+        texts = pd.Series(list(inputs_of(transform, test_set(rows, items))), items.index, dtype=object)
     check_texts(texts.tolist(), texts.index.tolist())
     return texts
 

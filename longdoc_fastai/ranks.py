@@ -19,6 +19,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from accelerate import Accelerator
+from accelerate.state import AcceleratorState, PartialState
 from accelerate.state import is_initialized as accelerate_is_set_up
 from accelerate.utils import InitProcessGroupKwargs, parse_flag_from_env
 from fastai.torch_core import num_distrib, rank_distrib
@@ -33,7 +34,7 @@ class Ranks:
     "This process among the others."
 
     def __init__(self, accelerator: Accelerator) -> None:
-        self.accelerator = accelerator
+        self.accelerator: Any = accelerator
         # accelerate may say "cpu:0", to which `torch.load` cannot map a file.
         self.device = torch.device("cpu") if accelerator.device.type == "cpu" else accelerator.device
         self.rank, self.world = dist.get_rank(), dist.get_world_size()
@@ -99,6 +100,9 @@ def join_ranks(device: torch.device, **accelerator_options: Any) -> Iterator[Ran
         handlers = accelerator_options.get("kwargs_handlers") or []
         timeout = next((h.timeout for h in handlers if isinstance(h, InitProcessGroupKwargs)), None)
         _start_group("gloo" if on_cpu else "nccl", timeout)
+    # accelerate keeps its first view of the job for good. From one of a single process it would not average gradients.
+    if PartialState._shared_state.get("num_processes") != dist.get_world_size():
+        AcceleratorState._reset_state(reset_partial_state=True)
     try:
         # Precision belongs to `to_fp16`. A launcher's setting would add a second autocast, with no loss scale.
         options: dict[str, Any] = {"cpu": on_cpu, "mixed_precision": None if accelerate_is_set_up() else "no"}
@@ -107,7 +111,7 @@ def join_ranks(device: torch.device, **accelerator_options: Any) -> Iterator[Ran
         ranks = Ranks(accelerator)
         yield ranks
         ranks.meet("leave `distrib_ctx`")
-    except Exception:
+    except BaseException:
         if own_group:
             # Ending the group fails the other ranks, and the launcher may then stop this one before it has said why.
             print(f"Rank {dist.get_rank()} failed:\n{traceback.format_exc()}", file=sys.stderr, flush=True)
@@ -117,6 +121,7 @@ def join_ranks(device: torch.device, **accelerator_options: Any) -> Iterator[Ran
     finally:
         if own_group:
             dist.destroy_process_group()
+            AcceleratorState._reset_state(reset_partial_state=True)  # so that the next `Accelerator` starts a group
 
 
 _groups_started = count()

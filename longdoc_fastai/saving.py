@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
+from fastai.callback.progress import CSVLogger
 from fastai.callback.rnn import RNNCallback
 from fastai.learner import Learner, Recorder
 from fastai.metrics import AccumMetric
@@ -39,6 +40,6 @@ def stripped(learn: Learner) -> Iterator[None]:
     with ExitStack() as stack:
         stack.enter_context(replaced(learn, dls=dls, opt=None, **last_batch))
         for part in [*learn.cbs, *learn.metrics]:
-            if isinstance(part, Recorder | RNNCallback | AccumMetric):
-                stack.enter_context(replaced(part, hps={}, raw_out=None, out=None, preds=[], targs=[]))
+            if isinstance(part, Recorder | RNNCallback | CSVLogger | AccumMetric):
+                stack.enter_context(replaced(part, hps={}, raw_out=None, out=None, file=None, preds=[], targs=[]))
         yield

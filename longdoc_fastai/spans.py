@@ -38,7 +38,8 @@ _SENTENCE_END = re.compile(
     r"(?<!\b[A-Z])(?<!\b(?:Mr|Ms|Dr|St|No|vs))(?<!\bMrs)[.!?…][\"'”’»)\]]{0,3}(?=\s+[^\sa-z])"
     rf"|[。！？؟۔।॥።][」』”）]?|{_PARAGRAPH_END.pattern}"
 )
-BOUNDARIES = {"token": (), "sentence": (_SENTENCE_END,), "paragraph": (_PARAGRAPH_END, _SENTENCE_END)}
+_SENTENCE_ENDS = (_SENTENCE_END, re.compile(r"[.!?…](?=\s)"))
+BOUNDARIES = {"token": (), "sentence": _SENTENCE_ENDS, "paragraph": (_PARAGRAPH_END, *_SENTENCE_ENDS)}
 
 
 def preferred_cuts(text: str, offsets: np.ndarray, boundary: str) -> list[np.ndarray]:

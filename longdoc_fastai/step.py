@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from .distributed import EqualizedLearner
+from .recovery import is_out_of_memory, no_room
 
 # %% ../nbs/42_step.ipynb #0f381ab0
 class _RedoBatch(Exception):
@@ -59,6 +60,14 @@ class RecoveringLearner(EqualizedLearner):
                 parameter.grad += gradient
         if redo:
             raise _RedoBatch
+
+    def _step(self) -> None:
+        try:
+            super()._step()
+        except Exception as error:  # a step that is half done cannot be redone
+            if is_out_of_memory(error):
+                raise no_room(self.model, "The optimizer's step doesn't fit", [], str(error)) from error
+            raise
 
     def _do_grad_opt(self) -> None:
         super()._do_grad_opt()

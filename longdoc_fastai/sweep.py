@@ -34,7 +34,7 @@ from .arch import load_encoder
 from .budget import MemoryEstimate, check_budget
 from .checks import check_choice, check_count
 from .chunks import PAD, Chunker, Document
-from .devices import MB, PeakMemory, device_name, free_bytes, parse_size, synchronize
+from .devices import MB, PeakMemory, device_name, free_bytes, parse_size, release_cache, synchronize
 from .model import ChunkedClassifier
 from .recovery import is_out_of_memory
 from .spans import cut_spans
@@ -169,6 +169,7 @@ def memory_sweep(
     chunker = Chunker(arch, chunk_len)
     if token_budget != "auto":
         check_budget(token_budget, chunker.chunk_len)
+    release_cache()
     if csv is not None:
         _start_csv(Path(csv))
 

@@ -40,9 +40,9 @@ def is_list(value: Any) -> bool:
 class ReadColumns(Transform):
     "Reads one column of a row, or a list of the values of several."
 
-    def __init__(self, cols: Sequence[Hashable]) -> None:
+    def __init__(self, cols: Sequence[Hashable], as_list: bool = False) -> None:
         super().__init__()
-        self.cols = list(cols)
+        self.cols, self.as_list = list(cols), as_list or len(cols) > 1
 
     def __call__(self, row: Any, split_idx: int | None = None) -> Any:
         try:
@@ -51,7 +51,7 @@ class ReadColumns(Transform):
             raise ValueError(
                 f"The table has no column {error}, which the training data had. Add or rename it."
             ) from None
-        if len(values) == 1:
+        if not self.as_list:
             return values[0]
         return [value.item() if isinstance(value, np.generic) else value for value in values]  # so that types can mix
 

@@ -152,6 +152,7 @@ REFUSED = {
     "NaN target": (changed("label", 4, np.nan, YEARS), {"y_block": RegressionBlock}, "no number in row 4"),
     "word target": (changed("label", 0, "n/a", YEARS), {"y_block": RegressionBlock()}, "no number in row 0.*'n/a'"),
     "flag": (make_df().assign(a=1, b=[2] + [0] * 17), {"label_col": ["a", "b"]}, "neither 0 nor 1 in row 0"),
+    "vocab": (make_df().assign(a=1, b=0), {"label_col": ["a", "b"], "vocab": ["a"]}, "1 labels for 2 label columns"),
     "no labels": (make_df().assign(label=""), {"label_delim": ";"}, "No training row.*has a label"),
 }
 
@@ -169,6 +170,9 @@ def test_bad_data_is_refused(arch, case):
         ({"token_budget": 15}, "token_budget=15 is below one chunk of 16.*Raise"),
         ({"pool": "atention"}, "Unknown pool 'atention'.*Did you mean 'attention'"),
         ({"chunk_pool": "max"}, "Unknown chunk_pool"),
+        ({"backprop_frac": 0}, "backprop_frac must be above 0"),
+        ({"n_out": 1}, "targets need 2 outputs"),
+        ({"config": {"max_position_embeddings": 8}}, r"position_embeddings.weight \[8, 32\].*\[512, 32\]"),
         ({"metric": None}, "no option 'metric'. Did you mean 'metrics'"),
         ({"config": {"dropuot": 0}}, "no option 'dropuot'"),
     ],
@@ -192,6 +196,7 @@ def test_an_arch_that_cannot_be_found_or_lacks_its_tokenizer(arch, tmp_path):
         (changed("text", 13, None), CategoryBlock, ColReader("label"), "text is missing in row 13 of column 'text'"),
         (changed("label", 13, "blue"), CategoryBlock, ColReader("label"), "only in the validation set, in row 13"),
         (changed("label", 3, np.nan), CategoryBlock, ColReader("label"), "label is missing in row 3"),
+        (make_df().astype({"is_valid": str}), CategoryBlock, ColReader("label"), "no training rows.*ColSplitter"),
         (make_df(), MultiCategoryBlock, ColReader("label"), "labels are no list"),
         (changed("label", 3, "red; green"), MultiCategoryBlock, ColReader("label", label_delim=";"), "spaces around"),
         (changed("label", 3, np.nan, YEARS), RegressionBlock, ColReader("label"), "no number in row 3"),

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from accelerate import Accelerator
 from helpers import (
     CpuMixedPrecision,
     make_df,
@@ -235,6 +236,22 @@ def in_a_group_of_the_scripts_own(arch):
 
 def test_a_group_that_the_script_started_is_left_alone(arch):
     assert run_ranks(2, in_a_group_of_the_scripts_own, arch) == [2, 2]
+
+
+def with_other_uses_of_accelerate(arch):
+    assert Accelerator().num_processes == 1  # on a CPU it takes no notice of the launcher, unless told
+    head = DropoutHead(32, 2)
+    head.unused = torch.nn.Linear(1, 1)
+    learn = make_learner(arch, pool=head)
+    with learn.distrib_ctx():
+        learn.fit(1)
+    Accelerator(cpu=True).wait_for_everyone()
+    return world_size(), weights(learn.model).tolist()
+
+
+def test_accelerate_before_and_after_the_context_and_a_head_with_an_unused_part(arch):
+    first, second = run_ranks(2, with_other_uses_of_accelerate, arch)
+    assert first == second and first[0] == 2
 
 
 def test_a_world_of_one_is_one_process(arch):

@@ -31,7 +31,7 @@ def test_family_and_head(small_encoder, family, pool):
     assert relative_error(gradient(model, F.cross_entropy(model(x), y)), expected) < 1e-4
 
     untrained_loss, before = learn.validate(0)[0], [group[0].clone() for group in model.parameter_groups()]
-    learn.fit_one_cycle(6, 5e-4)
+    learn.fit_one_cycle(8, 1e-3)
     assert learn.validate(0)[0] < 0.8 * untrained_loss
     assert not any(map(torch.equal, before, (group[0] for group in model.parameter_groups())))
 

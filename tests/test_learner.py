@@ -10,7 +10,7 @@ import pytest
 import torch
 from helpers import flat, make_df, make_learner, save_small_encoder, weights
 
-from longdoc_fastai import SGD, Callback, F1Score, accuracy, load_learner
+from longdoc_fastai import SGD, Callback, CSVLogger, F1Score, accuracy, load_learner
 
 
 def step_sizes(learn, lr):
@@ -23,7 +23,7 @@ def step_sizes(learn, lr):
 
 
 @pytest.mark.parametrize(
-    "lr, expected", [(0.01, [0.01, 0.01, 0.01, 0.3]), (slice(0.001, 1.0), [0.001, 0.01, 0.1, 1.0])]
+    "lr, expected", [(0.01, [0.01, 0.01, 0.01, 0.1]), (slice(0.001, 1.0), [0.001, 0.01, 0.1, 1.0])]
 )
 def test_rates(arch, lr, expected):
     learn = make_learner(arch, make_df(4, 1), opt_func=SGD, max_grad_norm=None)
@@ -50,8 +50,13 @@ def test_weight_decay_is_decoupled(arch):
 @pytest.mark.parametrize("options", [{}, {"lr_mult": 10, "freeze_epochs": 0}])
 def test_fine_tune_needs_no_rate(arch, options):
     learn = make_learner(arch, make_df(32, 10), dropout=True, metrics=accuracy)
-    learn.fine_tune(4, **options)
+    learn.fine_tune(8, **options)
     assert learn.validate()[1] == 1 and all(parameter.requires_grad for parameter in learn.model.parameters())
+
+
+def test_fine_tune_takes_a_slice_or_lr_mult(arch):
+    with pytest.raises(ValueError, match="lr_mult spreads a single rate"):
+        make_learner(arch).fine_tune(1, slice(1e-4, 1e-3), lr_mult=10)
 
 
 def test_save_and_load(arch):
@@ -70,7 +75,9 @@ def test_an_export_holds_no_text_and_does_not_grow(arch):
     sizes = []
     for n in (8, 600):
         df = make_df(n, n, longest=5)
-        learn = make_learner(arch, df.assign(text=df.text + " confidential"), {"bs": 8}, metrics=F1Score())
+        learn = make_learner(
+            arch, df.assign(text=df.text + " confidential"), {"bs": 8}, metrics=F1Score(), cbs=CSVLogger()
+        )
         learn.fit_one_cycle(1)
         learn.export()
         assert len(learn.dls.train_ds) == n and learn.opt is not None

@@ -1,6 +1,7 @@
 """`equalize_batches` on learners that are not ours, and above all on a language model."""
 
 import random
+import time
 from functools import partial
 
 import pandas as pd
@@ -118,6 +119,9 @@ def unseeded_lm():
         learn.fit(2)
         learn.save("lm")
         learn.load("lm").export()
+    time.sleep(0.5 if rank_distrib() == 0 else 0)
+    learn.save_encoder("encoder")
+    learn.load_encoder("encoder")
     exported = load_learner("export.pkl")
     assert isinstance(exported, LMLearner) and len(exported.predict("w1 w2", 3, no_bar=True).split()) >= 3
     return weights(learn.model)

@@ -20,7 +20,7 @@ from helpers import (
 from processes import run_ranks, world_size
 from torch.nn import functional as F
 
-from longdoc_fastai import SGD, Callback, GradientAccumulation, rank_distrib
+from longdoc_fastai import SGD, Callback, GradientAccumulation, Optimizer, rank_distrib
 
 # Without Adam and clipping, a gradient that counts twice shows in the weights.
 PLAIN = {"opt_func": SGD, "max_grad_norm": None, "token_budget": 64, "lr": 0.005}
@@ -142,6 +142,14 @@ def test_when_one_chunk_does_not_fit(arch, place):
     assert "one chunk of 16 tokens" in message and "MB are free" in message and "tried to allocate" in message
     remedies = [message.index(remedy) for remedy in ("chunk_len", "to_fp16", "checkpoint_layers", "freeze_to", "arch")]
     assert remedies == sorted(remedies)
+
+
+def test_when_the_optimizer_does_not_fit(arch):
+    learn = make_learner(
+        arch, opt_func=lambda groups, lr: Optimizer(groups, [lambda *_, **__: fail_allocation()], lr=lr)
+    )
+    with pytest.raises(torch.OutOfMemoryError, match="(?s)optimizer's step doesn't fit.*MB are free.*1. learn.freeze"):
+        learn.fit(1)
 
 
 @pytest.mark.parametrize("error", [RuntimeError("illegal memory access"), ValueError("out of memory")])

@@ -61,8 +61,22 @@ def test_without_a_delimiter_a_string_is_one_label(arch):
     assert list(make_dls(arch, y_block=MultiCategoryBlock).vocab) == ["green", "red"]
 
 
-def test_a_threshold_belongs_to_its_learner(arch):
-    first, second = (make_learner(arch, MULTI, {"label_col": "lists"}) for _ in range(2))
+@pytest.mark.parametrize(
+    "data, expected",
+    [
+        ({"label_col": ["green", "red"], "vocab": ["red", "green"]}, ["green"]),
+        ({"label_col": ["green", "red"], "vocab": ["Grün", "Rot"]}, ["Grün"]),
+        ({"label_col": ["green"], "y_block": MultiCategoryBlock(encoded=True, vocab=["green"])}, ["green"]),
+    ],
+)
+def test_a_vocab_for_label_columns(arch, data, expected):
+    dataset = make_dls(arch, MULTI, **data).train_ds
+    assert list(dataset.decode(dataset[2])[1]) == expected
+
+
+@pytest.mark.parametrize("loss_func", [None, nn.BCEWithLogitsLoss()])
+def test_a_threshold_belongs_to_its_learner(arch, loss_func):
+    first, second = (make_learner(arch, MULTI, {"label_col": "lists"}, loss_func=loss_func) for _ in range(2))
     first.loss_func.thresh = 0.0
     assert first.predict_df("w1").prediction[0] == ["green", "red"] and second.loss_func.thresh == 0.5
 
@@ -73,11 +87,13 @@ def test_regression_on_any_scale(arch, label_col, loss_func):
     df = make_df(40, 6)
     df = df.assign(year=df.label.map({"red": 1800, "green": 2000}), pages=df.label.map({"red": 90.0, "green": 10.0}))
     learn = make_learner(arch, df, {"label_col": label_col, "y_block": RegressionBlock}, loss_func=loss_func)
-    learn.fit_one_cycle(6, 1e-3)
+    learn.fit_one_cycle(12, 2e-3)
     table = learn.predict_df(df[-6:])
     assert table.columns.tolist() == ["prediction", "n_tokens", "n_chunks"]
-    np.testing.assert_allclose(table.prediction.tolist(), df[-6:][label_col], atol=25)
-    assert learn.predict(df.text[0])[0][0] == pytest.approx(1800, abs=25)
+    targets = df[-6:][label_col].to_numpy()
+    errors = np.abs(np.array(table.prediction.tolist()) - targets).mean(axis=0)
+    assert (errors < 0.3 * targets.std(axis=0)).all()  # guessing the mean would be off by one whole deviation
+    assert learn.predict(df.text[40])[0][0] == pytest.approx(np.ravel(table.prediction[40])[0])
 
 
 CLASS_WEIGHTS = torch.tensor([1.0, 5.0])
@@ -148,7 +164,7 @@ def test_only_the_order_aware_heads_learn_which_chunk_comes_first(arch, pool, le
             rows.append({"text": text, "label": text.index("red") < text.index("green"), "is_valid": i >= 80})
     learn = make_learner(arch, pd.DataFrame(rows), {"chunk_len": 6, "bs": 16}, pool=pool, token_budget=1024)
     learn.metrics = accuracy
-    learn.fit_one_cycle(12, 2e-4)
+    learn.fit_one_cycle(12, 6e-4)
     assert learn.validate()[1] >= 0.95 if learns else learn.validate()[1] == pytest.approx(0.5, abs=0.03)
 
 

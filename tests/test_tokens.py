@@ -117,6 +117,10 @@ def test_sentences_stay_whole_unless_too_long():
     ]
 
 
+def test_sentences_in_small_letters():
+    assert read(with_sizes(8, 0, "sentence"), "rent is due . pay it now .") == ["rent is due.", "pay it now."]
+
+
 def test_paragraphs_stay_whole_and_fall_back_to_sentences():
     text = "Rent is due.\r\n\r\nPay it. Now.\n \nOne two three four five. Six seven eight nine ten."
     assert read(with_sizes(10, 0, "paragraph"), text) == [

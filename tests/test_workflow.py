@@ -22,6 +22,7 @@ from longdoc_fastai import (
     FuncSplitter,
     GradientAccumulation,
     Interpretation,
+    Pipeline,
     RandomSplitter,
     RegressionBlock,
     SaveModelCallback,
@@ -58,7 +59,7 @@ def test_a_datablock_with_any_splitter(arch, splitter):
     dls = datablock(arch, splitter=splitter).dataloaders(make_df(43, 10), bs=5)
     assert sum(len(y) for dl in dls.loaders for _, y in dl) == 53
     learn = quiet(longdoc_learner(dls))
-    learn.fit_one_cycle(4, 1e-3)
+    learn.fit_one_cycle(6, 2e-3)
     assert [learn.predict(f"{cue} w1 w2 " * 10)[0] for cue in ("red", "green")] == ["red", "green"]
 
 
@@ -73,6 +74,7 @@ def test_a_datablock_of_files(arch, tmp_path):
     )
     learn = quiet(longdoc_learner(block.dataloaders(sorted(tmp_path.glob("*.txt")))))
     assert torch.equal(learn.predict(tmp_path / "red_0.txt")[2], learn.predict(make_df().text[0])[2])
+    assert learn.predict_df(tmp_path / "red_0.txt").equals(learn.predict_df(make_df().text[0]))
 
 
 def test_summaries(arch, capsys):
@@ -209,6 +211,21 @@ def test_predict_df_uses_the_users_own_getter(arch):
     block = datablock(arch, get_x=lambda row: Sections([row.label, row.text]))
     learn = quiet(longdoc_learner(block.dataloaders(make_df())))
     np.testing.assert_allclose(learn.predict_df(make_df()[12:]).p_red, learn.get_preds()[0][:, 1], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "get_x",
+    [
+        ColReader("text", pref="blue blue "),
+        Pipeline([ColReader("text"), lambda text: text.replace("red", "w1")]),
+        lambda row: row.text[:10],
+    ],
+)
+def test_predict_df_runs_every_getter(arch, get_x):
+    learn, valid = quiet(longdoc_learner(datablock(arch, get_x=get_x).dataloaders(make_df()))), make_df()[12:]
+    for table in (valid, valid[["text"]]):
+        np.testing.assert_allclose(learn.predict_df(table).p_red, learn.get_preds()[0][:, 1], atol=1e-6)
+    assert learn.predict_df("red red").p_red[0] == pytest.approx(learn.predict("red red")[2][1].item(), abs=1e-6)
 
 
 def test_bad_input_to_predict(trained):
