@@ -29,6 +29,7 @@ def run(data: str, arch: str, action: str, **options: Any) -> dict[str, float]:
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("data", nargs="?", help="the folder that holds polarity.jsonl.gz")
+parser.add_argument("--archs", nargs="+", choices=ENCODERS, default=list(ENCODERS))
 parser.add_argument("--case", type=json.loads, help=argparse.SUPPRESS)
 args = parser.parse_args()
 if args.case:
@@ -36,8 +37,8 @@ if args.case:
 elif not args.data:
     parser.error("the data folder is required")
 else:
-    for arch, (_, max_memory) in ENCODERS.items():
-        case = {"data": args.data, "arch": arch}
+    for arch in args.archs:
+        case, max_memory = {"data": args.data, "arch": arch}, ENCODERS[arch][1]
         for budget in (512, 2048):
             plan, fit = (in_fresh_process(__file__, **case, action=a, token_budget=budget) for a in ("plan", "fit"))
             errors = (f"{plan[k]:,.0f} for {fit[k]:,.0f} {k} ({plan[k] / fit[k] - 1:+.0%})" for k in ("mb", "seconds"))

@@ -397,6 +397,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                          'longdoc_fastai.planning._shortened': ('planning.html#_shortened', 'longdoc_fastai/planning.py'),
                                          'longdoc_fastai.planning._state_bytes': ( 'planning.html#_state_bytes',
                                                                                    'longdoc_fastai/planning.py'),
+                                         'longdoc_fastai.planning._typical': ('planning.html#_typical', 'longdoc_fastai/planning.py'),
                                          'longdoc_fastai.planning._work': ('planning.html#_work', 'longdoc_fastai/planning.py'),
                                          'longdoc_fastai.planning.plan_fit': ('planning.html#plan_fit', 'longdoc_fastai/planning.py')},
             'longdoc_fastai.pooling': { 'longdoc_fastai.pooling.BiLSTM': ('pooling.html#bilstm', 'longdoc_fastai/pooling.py'),

@@ -8,12 +8,13 @@ __all__ = ['Plan', 'plan_fit']
 # %% ../nbs/43_planning.ipynb #954e267d
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from statistics import median
 from time import perf_counter
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from fastai.learner import Learner
@@ -141,6 +142,14 @@ class _Probe:
         return middle - start, self._clock() - middle
 
 
+def _typical(timing: Callable[..., Any], *args: Any) -> Any:
+    "The median of `timing(*args)` over a second or two. A single short timing is mostly noise."
+    start, results = perf_counter(), [timing(*args)]
+    while len(results) < 5 and perf_counter() - start < 1.5:
+        results.append(timing(*args))
+    return np.median(results, axis=0).tolist()
+
+
 def _state_bytes(state: Any) -> int:
     if isinstance(state, dict | list):
         return sum(map(_state_bytes, state.values() if isinstance(state, dict) else state))
@@ -162,12 +171,11 @@ def _measure(learn: Learner, chunker: Chunker, device: torch.device) -> dict[str
     make_resident(model)
     with PeakMemory(device) as peak:
         before = used_bytes(device)
-        _, *steps = (probe.step_seconds(x.to(device)) for x in batches)  # the first only warms up
+        probe.step_seconds(batches[0].to(device))  # only to warm up
+        steps = [_typical(probe.step_seconds, x.to(device)) for x in batches[1:]]
     lengths = [[n for n in (x != PAD).sum(dim=2).flatten().tolist() if n] for x in batches]
-    first_pass, inference = (
-        probe.forward_seconds(batches[1].to(device), training) / work_of(lengths[1:2], training=False)[0]
-        for training in (True, False)
-    )
+    sample, n_tokens = batches[1].to(device), work_of(lengths[1:2], training=False)[0]
+    first_pass, inference = (_typical(probe.forward_seconds, sample, mode) / n_tokens for mode in (True, False))
     in_step, extra = work_of(lengths[1:])
     both_passes = max(sum(passes for passes, _ in steps) - first_pass * extra, first_pass * in_step) / in_step
 
