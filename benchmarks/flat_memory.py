@@ -18,6 +18,7 @@ CASES: dict[str, list[dict[str, Any]]] = {
         {"arch": BERT, "n_tokens": 510 * 100, "chunk_len": 512},
         {"arch": BERT, "n_tokens": 240, "chunk_len": 512, "bs": 100},
         {"arch": "longformer", "n_tokens": 16_000, "chunk_len": 4096},
+        {"arch": "longformer", "n_tokens": 16_000, "chunk_len": 4096, "checkpoint_layers": True},
     ],
 }
 

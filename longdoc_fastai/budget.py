@@ -26,7 +26,7 @@ def chunk_activation_bytes(model: ChunkedClassifier, chunk_len: int) -> int:
     else:
         short, long = (_saved_bytes(model, length) / length for length in (512, 1024))
         kept = round((long + max(long - short, 0) * (chunk_len - 1024) / 512) * chunk_len)
-    if model.encoder.is_gradient_checkpointing:  # the layers' inputs, and one layer at a time in full
+    if model.encoder.is_activation_checkpointing:  # the layers' inputs, and one layer at a time in full
         n_layers = model.encoder.config.num_hidden_layers
         return kept // n_layers + n_layers * chunk_len * model.width * 4
     return kept
