@@ -89,7 +89,7 @@ class ChunkText(Transform):
     def setup(self, items: TfmdLists | None = None, train_setup: bool = False) -> None:
         if items is None:
             return
-        if len(items) and not len(items.splits[0]):
+        if len(items) and not len(items.train):
             raise ValueError(
                 "There are no training rows: the splitter gave all to validation. To ColSplitter any word is true, "
                 "even 'False': give it booleans, or use ChunkedTextDataLoaders.from_df with valid_col."
