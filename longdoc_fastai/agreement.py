@@ -26,7 +26,7 @@ from torch import Tensor, nn
 
 from .ranks import Ranks
 
-# %% ../nbs/32_agreement.ipynb #03fdcc05
+# %% ../nbs/32_agreement.ipynb #31544ee7
 def fingerprint(value: Any) -> bytes:
     "A short hash of `value` that is the same in every process."
     digest = blake2b(digest_size=8)
@@ -56,8 +56,8 @@ def item_fingerprints(dataset: Any) -> list[bytes]:
     "A fingerprint for each item of `dataset`. Those of a data set that shows no raw items are all alike."
     items = getattr(dataset, "items", dataset)
     if isinstance(items, pd.DataFrame):
-        items = list(items.itertuples(index=False, name=None))
-    elif isinstance(dataset, torch.utils.data.TensorDataset):
+        return [fingerprint(row) for row in items.itertuples(index=False, name=None)]
+    if isinstance(dataset, torch.utils.data.TensorDataset):
         items = list(zip(*dataset.tensors, strict=True))
     if isinstance(items, list | tuple | L | pd.Series | np.ndarray | Tensor):
         return [fingerprint(item) for item in items]

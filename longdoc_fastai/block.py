@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['text_input', 'documents_of', 'loader_options', 'ChunkedDL', 'ChunkedTextBlock']
 
-# %% ../nbs/10_block.ipynb #455ef701
+# %% ../nbs/10_block.ipynb #9d00c40e
 from collections.abc import Callable
 from inspect import signature
 from pathlib import Path
@@ -16,11 +16,12 @@ from fastai.data.core import FilteredBase, TfmdDL, TfmdLists
 from fastai.data.load import DataLoader
 
 from .arch import DEFAULT_ARCH
-from .checks import check_count, check_options
-from .chunks import Chunker, Document
+from .checks import MAX_CHARS, check_count, check_options
+from .chunks import Chunker
+from .corpus import Documents
 from .items import ChunkText, chunk_draw
 
-# %% ../nbs/10_block.ipynb #01df8792
+# %% ../nbs/10_block.ipynb #604ab1f3
 def text_input(dataset: Any) -> tuple[ChunkText, TfmdLists]:
     "The `ChunkText` transform of `dataset`, and the rows that it reads."
     rows = getattr(dataset, "tls", [dataset])[0]
@@ -30,14 +31,14 @@ def text_input(dataset: Any) -> tuple[ChunkText, TfmdLists]:
     raise TypeError("The data has no ChunkedTextBlock as its first block. Use one, or ChunkedTextDataLoaders.from_df.")
 
 
-def documents_of(dl: DataLoader) -> list[Document]:
+def documents_of(dl: DataLoader) -> Documents:
     "The tokenized documents of `dl`, in the order of its data set."
     if isinstance(dl, ChunkedDL):
         return dl.documents
     transform, rows = text_input(dl.dataset)
     return transform.tokenize(rows)
 
-# %% ../nbs/10_block.ipynb #7cdf3c43
+# %% ../nbs/10_block.ipynb #c17f86fa
 def loader_options() -> set[str]:
     "The options of `DataBlock.dataloaders` and of the loaders that it makes."
     owners = (FilteredBase.dataloaders, TfmdDL.__init__, DataLoader.__init__)
@@ -54,7 +55,7 @@ class ChunkedDL(TfmdDL):
         dataset: Any,
         bs: int = 8,  # Documents in a batch, on each rank
         num_workers: int = 0,  # Laying out ready tokens is too little work to pay for a process
-        documents: list[Document] | None = None,  # The tokens of `dataset`, if another loader has them
+        documents: Documents | None = None,  # The tokens of `dataset`, if another loader has them
         **kwargs: Any,
     ) -> None:
         # `Interpretation` passes `process` and `tta` passes `shuffled`, to any loader.
@@ -70,6 +71,9 @@ class ChunkedDL(TfmdDL):
             kwargs["documents"] = self.documents
         return super().new(dataset, cls, **kwargs)
 
+    def wif(self) -> None:
+        text_input(self.dataset)[0].remember(self.documents)  # a worker that was not forked knows none yet
+
     def before_iter(self) -> None:
         super().before_iter()
         self._draw = self.rng.getrandbits(64)
@@ -81,7 +85,7 @@ class ChunkedDL(TfmdDL):
         finally:
             chunk_draw.reset(earlier)
 
-# %% ../nbs/10_block.ipynb #92f811b9
+# %% ../nbs/10_block.ipynb #48052870
 class ChunkedTextBlock(TransformBlock):
     "A `TransformBlock` for documents of any length."
 
@@ -94,10 +98,14 @@ class ChunkedTextBlock(TransformBlock):
         max_chunks: int | None = None,  # The most chunks to read of a document; `None` reads all
         keep: str = "head",  # Which ones: "head", "tail", "head_tail", "spread" or "random"
         clean: Callable[[str], str] | None = None,  # Applied to each text first, such as `strip_html`
+        max_chars: int = MAX_CHARS,  # A longer document is refused
+        token_cache: bool | str | Path = True,  # Whether, or in which folder, the tokens are kept on disk
         **misspelt: Any,
     ) -> None:
-        check_options(misspelt, signature(Chunker).parameters, "ChunkedTextBlock")
-        self.chunker = Chunker(arch, chunk_len, overlap, boundary, max_chunks, keep, clean)
+        check_options(misspelt, signature(ChunkedTextBlock).parameters, "ChunkedTextBlock")
+        self.chunker = Chunker(arch, chunk_len, overlap, boundary, max_chunks, keep, clean, max_chars)
         super().__init__(
-            type_tfms=[ChunkText(self.chunker)], dl_type=ChunkedDL, dls_kwargs={"bs": 8, "drop_last": False}
+            type_tfms=[ChunkText(self.chunker, token_cache)],
+            dl_type=ChunkedDL,
+            dls_kwargs={"bs": 8, "drop_last": False},
         )

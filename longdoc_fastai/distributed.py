@@ -33,7 +33,7 @@ from .ranks import Ranks, join_ranks
 from .saving import replaced, stripped
 from .trainer import GlobalBatch, ShareWork
 
-# %% ../nbs/36_distributed.ipynb #70cd41ab
+# %% ../nbs/36_distributed.ipynb #86bc1e93
 class _OwnSmoothLoss(AvgSmoothLoss):
     "fastai's smoothed loss, without its gather: the loss is that of the global batch already."
 
@@ -193,7 +193,7 @@ class EqualizedLearner(Learner):
         return (blank_equalized, (stock,), self.__getstate__()) if stock else super().__reduce_ex__(protocol)
 
 
-_OF_THE_CONTEXT = {"_sharing", "share_work", "global_batch"}
+_OF_THE_CONTEXT = {"_sharing", "_is_fitting", "share_work", "global_batch"}
 
 # %% ../nbs/36_distributed.ipynb #72d80151
 class _EqualizedTextLearner(EqualizedLearner):

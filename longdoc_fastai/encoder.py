@@ -18,7 +18,10 @@ from torch import Tensor, nn
 
 from .chunks import PAD
 
-# %% ../nbs/20_encoder.ipynb #d889c501
+# %% ../nbs/20_encoder.ipynb #d5bdb5fc
+_CPU_MICRO_BATCH = 1024
+
+
 @dataclass(frozen=True)
 class MicroBatch:
     "Chunks that go through the encoder together."
@@ -31,12 +34,15 @@ class MicroBatch:
         return len(self.rows) * self.length
 
 
-def plan_micro_batches(lengths: Sequence[int], budget: int) -> tuple[list[MicroBatch], list[MicroBatch]]:
+def plan_micro_batches(
+    lengths: Sequence[int], budget: int, on_cpu: bool = False
+) -> tuple[list[MicroBatch], list[MicroBatch]]:
     "The micro-batches that must be replayed, and those whose activations fit in `budget` together."
-    cost_of_a_call = max(64, budget // 32)  # in tokens; a large budget means a device on which calls are dear
+    size = min(budget, _CPU_MICRO_BATCH) if on_cpu else budget
+    cost_of_a_call = max(64, size // 32)  # in tokens; a large budget means a device on which calls are dear
     batches: list[MicroBatch] = []
     for done, row in enumerate(sorted(range(len(lengths)), key=lambda row: -lengths[row])):
-        free = budget // batches[-1].length - len(batches[-1].rows) if batches else 0
+        free = size // batches[-1].length - len(batches[-1].rows) if batches else 0
         if free > 0 and (batches[-1].length - lengths[row]) * min(free, len(lengths) - done) <= cost_of_a_call:
             batches[-1].rows.append(row)
         else:
@@ -81,7 +87,7 @@ def _set_random_state(device: torch.device, state: list[Tensor]) -> None:
     if device.type != "cpu":
         torch.get_device_module(device).set_rng_state(state[1], device)
 
-# %% ../nbs/20_encoder.ipynb #54f6264a
+# %% ../nbs/20_encoder.ipynb #20f23993
 class _Passes:
     "One batch of chunks on its way through the encoder and back."
 
@@ -94,7 +100,7 @@ class _Passes:
         tolerate: Callable[[Exception], bool] | None,
     ) -> None:
         self.embed, self.chunks, self.width, self.tolerate = embed, chunks, width, tolerate
-        self.replayed, self.kept = plan_micro_batches((chunks != PAD).sum(dim=1).tolist(), budget)
+        self.replayed, self.kept = plan_micro_batches((chunks != PAD).sum(dim=1).tolist(), budget, chunks.is_cpu)
         self.conditions = _Conditions(chunks.device)
         self.kept_vectors: list[Tensor] = []
 
@@ -116,7 +122,8 @@ class _Passes:
         # A second backward pass (`retain_graph=True`) finds the kept graph gone, and replays everything.
         kept, replayed = (self.kept, self.replayed) if outputs else ([], self.replayed + self.kept)
         if kept and not replayed:
-            return torch.autograd.grad(outputs, parameters, [wanted[b.rows] for b in kept], materialize_grads=True)
+            whole = torch.autograd.grad(outputs, parameters, [wanted[b.rows] for b in kept], materialize_grads=True)
+            return [gradient.to_dense() for gradient in whole]
         totals = [torch.zeros_like(parameter) for parameter in parameters]
 
         def add_gradients(vectors: list[Tensor], batches: list[MicroBatch]) -> None:

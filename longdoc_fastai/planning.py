@@ -79,11 +79,13 @@ def _duration(seconds: float) -> str:
         return f"{seconds:.1f} s"
     return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
 
-# %% ../nbs/43_planning.ipynb #ec25508a
-def _work(lengths: Sequence[int], budget: int, backprop_frac: float = 1) -> tuple[int, int]:
+# %% ../nbs/43_planning.ipynb #6c463f76
+def _work(lengths: Sequence[int], budget: int, backprop_frac: float = 1, on_cpu: bool = False) -> tuple[int, int]:
     "For chunks of these `lengths`, the tokens that a step encodes with a graph, and those that it encodes without."
     chosen = random.Random(0).sample(lengths, math.ceil(backprop_frac * len(lengths)))
-    replayed, kept = (sum(batch.n_tokens for batch in batches) for batches in plan_micro_batches(chosen, budget))
+    replayed, kept = (
+        sum(batch.n_tokens for batch in batches) for batches in plan_micro_batches(chosen, budget, on_cpu)
+    )
     return replayed + kept, replayed + sum(lengths) - sum(chosen)
 
 
@@ -105,7 +107,7 @@ def _shortened(chunker: Chunker, batch: list[Document], most_tokens: int) -> Ten
     chunks[(chunks != PAD).sum(dim=1).cumsum(dim=0) > most_tokens] = PAD
     return x
 
-# %% ../nbs/43_planning.ipynb #13a47f22
+# %% ../nbs/43_planning.ipynb #d2d40fa3
 class _Probe:
     "Training steps that change nothing, and their times."
 
@@ -162,7 +164,8 @@ def _measure(learn: Learner, chunker: Chunker, device: torch.device) -> dict[str
     replays = any(p.requires_grad for part in (model.encoder, model.chunk_pool) for p in part.parameters())
 
     def work_of(lengths: Sequence[Sequence[int]], training: bool = True) -> tuple[int, int]:
-        works = [_work(batch, budget, model.backprop_frac if training and replays else 1) for batch in lengths]
+        share = model.backprop_frac if training and replays else 1
+        works = [_work(batch, budget, share, device.type == "cpu") for batch in lengths]
         return sum(in_step for in_step, _ in works), sum(extra for _, extra in works) * replays
 
     heaviest = max(train, key=lambda batch: sum(_lengths(chunker, batch)))

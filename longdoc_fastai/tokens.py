@@ -5,20 +5,21 @@
 # %% auto #0
 __all__ = ['text_blocks', 'DocumentTokenizer']
 
-# %% ../nbs/03_tokens.ipynb #23ce38c5
+# %% ../nbs/03_tokens.ipynb #3841cfab
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import tokenizers
 from transformers import AutoTokenizer
 
-# %% ../nbs/03_tokens.ipynb #948c16d4
+# %% ../nbs/03_tokens.ipynb #19cb1b4c
 _UP_TO_LAST_SAFE_CUT = re.compile(r".*\w(?= \w)", re.DOTALL)
 
 
-def text_blocks(text: str, size: int = 100_000) -> Iterator[tuple[int, str]]:
+def text_blocks(text: str, size: int = 25_000) -> Iterator[tuple[int, str]]:
     "Pieces of `text` of at most `size` characters, each with its offset."
     start = 0
     while len(text) - start > size:
@@ -28,7 +29,7 @@ def text_blocks(text: str, size: int = 100_000) -> Iterator[tuple[int, str]]:
         start = end
     yield start, text[start:]
 
-# %% ../nbs/03_tokens.ipynb #279375da
+# %% ../nbs/03_tokens.ipynb #150a3afd
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
@@ -74,8 +75,10 @@ class DocumentTokenizer:
     ) -> tuple[np.ndarray, np.ndarray]:  # The ids, and `[tokens, 2]` offsets into `text` (empty unless asked for)
         "Tokenize all of `text`, without special tokens."
         all_ids, all_offsets = [], [np.empty((0, 2), np.int64)]
+        # Only the backend's batch calls let other threads run.
+        encode = self._backend.encode_batch if with_offsets else self._backend.encode_batch_fast
         for start, block in text_blocks(text):
-            encoding = self._backend.encode(_SURROGATE.sub("\ufffd", block), add_special_tokens=False)
+            (encoding,) = encode([_SURROGATE.sub("\ufffd", block)], add_special_tokens=False)
             ids, repeats = self._spell_out_controls(encoding.ids)
             all_ids.append(np.array(ids, self.dtype))
             if with_offsets:
@@ -87,6 +90,14 @@ class DocumentTokenizer:
             return ids, 1
         pieces = [self._spellings.get(token, [token]) for token in ids]
         return [token for piece in pieces for token in piece], [len(piece) for piece in pieces]
+
+    def describe(self) -> str:
+        "All that decides the ids of a text."
+        return f"{tokenizers.__version__} {self._spellings} {self._backend.to_str()}"
+
+    def save(self, folder: Path) -> None:
+        "Write the tokenizer's files into `folder`."
+        self._pretrained.save_pretrained(folder)
 
     def decode(self, ids: np.ndarray) -> str:
         "The text of `ids`, as the encoder reads it."

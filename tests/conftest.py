@@ -22,3 +22,11 @@ def arch(small_encoder):
 @pytest.fixture(autouse=True)
 def in_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(autouse=True)
+def token_cache(tmp_path_factory, monkeypatch):
+    """Keeps the tests out of the user's own cache."""
+    folder = tmp_path_factory.mktemp("tokens")
+    monkeypatch.setenv("LONGDOC_TOKEN_CACHE", str(folder))
+    return folder
