@@ -18,7 +18,9 @@ _OWN_NAMES = {
     "dataloaders": ("ChunkedTextDataLoaders",),
     "equalize": ("EqualizeBatches",),
     "learner": ("LongDocLearner", "longdoc_learner"),
+    "loading": ("load_longdoc",),
     "model": ("ChunkedClassifier",),
+    "resume": ("ResumeCallback",),
     "sweep": ("memory_sweep", "plot_sweep"),
 }
 

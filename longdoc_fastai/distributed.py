@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['EqualizedLearner', 'blank_equalized']
 
-# %% ../nbs/36_distributed.ipynb #e027c013
+# %% ../nbs/36_distributed.ipynb #fe4a4dc5
 import io
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -29,11 +29,11 @@ from torch import nn
 from .agreement import share_model, share_split
 from .equalize import add_equalizer
 from .files import atomic_write
-from .ranks import Ranks, join_ranks
+from .ranks import Ranks, first_rank_writes, join_ranks
 from .saving import replaced, stripped
 from .trainer import GlobalBatch, ShareWork
 
-# %% ../nbs/36_distributed.ipynb #86bc1e93
+# %% ../nbs/36_distributed.ipynb #f3e0da5f
 class _OwnSmoothLoss(AvgSmoothLoss):
     "fastai's smoothed loss, without its gather: the loss is that of the global batch already."
 
@@ -49,6 +49,7 @@ class EqualizedLearner(Learner):
 
     model: Any
     _sharing: ShareWork | None = None
+    _is_a_replica = False  # whether every rank is known to hold the same learner
 
     def equalize_batches(self) -> "EqualizedLearner":
         "Put `EqualizeBatches` into the loaders. Calling it again changes nothing."
@@ -92,6 +93,7 @@ class EqualizedLearner(Learner):
                 self._sharing = sharing
                 try:
                     yield self
+                    self._is_a_replica = ranks.has_own_group
                 finally:  # an exception skips fastai's `after_fit`
                     sharing.after_fit()
                     self._sharing = None
@@ -139,11 +141,23 @@ class EqualizedLearner(Learner):
         with replaced(self.dls, loaders=[train, *self.dls.loaders[1:]]):
             return super().lr_find(*args, **kwargs)
 
-    def _on_one_rank(self, purpose: str, action: Callable[[], Any]) -> Any:
+    def on_one_rank(self, purpose: str, action: Callable[[], Any]) -> Any:
+        "Inside `distrib_ctx`, rank 0 calls `action` and all ranks get its result."
         # `lr_find` keeps its copy of the weights in a folder of each rank's own.
         if self.ranks and not any(isinstance(callback, LRFinder) for callback in self.cbs):
             return self.ranks.from_first(purpose, action)
         return action()
+
+    def write_once(self, path: Path, write: Callable[[], None]) -> None:
+        "Have one rank `write` to `path`: inside `distrib_ctx`, and after it until the learner trains alone."
+        if self._is_a_replica and not self._sharing:
+            first_rank_writes(str(path), write)
+        else:
+            self.on_one_rank(f"write {path.suffix or 'a folder'}", write)
+
+    def fit(self, *args: Any, **kwargs: Any) -> None:
+        self._is_a_replica = False
+        super().fit(*args, **kwargs)
 
     def _model_file(self, file: str | PathLike[str]) -> Path:
         return self.path / self.model_dir / f"{file}.pth"
@@ -155,12 +169,16 @@ class EqualizedLearner(Learner):
             with patch_environment(rank=0), ExitStack() as stack:  # or fastai writes nothing
                 save(stack.enter_context(atomic_write(self._model_file(file))) if is_name else file)
 
-        self._on_one_rank("save", write)
+        if is_name:
+            self.write_once(self._model_file(file), write)
+        else:
+            self.on_one_rank("save", write)
         return self._model_file(file) if is_name else file
 
     def _read(self, load: Callable[..., Any], file: Any, *args: Any, **kwargs: Any) -> "EqualizedLearner":
+        self._is_a_replica = False
         if self.ranks and isinstance(file, str | PathLike):  # other machines may not see rank 0's disk
-            file = io.BytesIO(self._on_one_rank("load", self._model_file(file).read_bytes))
+            file = io.BytesIO(self.on_one_rank("load", self._model_file(file).read_bytes))
         with patch_environment(world_size=1):  # or fastai waits for the other ranks
             return load(file, *args, **kwargs)
 
@@ -181,7 +199,7 @@ class EqualizedLearner(Learner):
             with stripped(self), atomic_write(self.path / fname) as file:
                 torch.save(self, file, pickle_module=pickle_module, pickle_protocol=pickle_protocol)
 
-        self._on_one_rank("export", write)
+        self.write_once(self.path / fname, write)
 
     def __getstate__(self) -> dict[str, Any]:
         state = {name: value for name, value in super().__getstate__().items() if name not in _OF_THE_CONTEXT}
@@ -193,7 +211,7 @@ class EqualizedLearner(Learner):
         return (blank_equalized, (stock,), self.__getstate__()) if stock else super().__reduce_ex__(protocol)
 
 
-_OF_THE_CONTEXT = {"_sharing", "_is_fitting", "share_work", "global_batch"}
+_OF_THE_CONTEXT = {"_sharing", "is_fitting", "start_at", "_is_a_replica", "share_work", "global_batch"}
 
 # %% ../nbs/36_distributed.ipynb #72d80151
 class _EqualizedTextLearner(EqualizedLearner):

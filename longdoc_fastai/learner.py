@@ -5,12 +5,13 @@
 # %% auto #0
 __all__ = ['LongDocLearner', 'longdoc_learner']
 
-# %% ../nbs/45_learner.ipynb #a4350dde
+# %% ../nbs/45_learner.ipynb #b5d74b4f
 import threading
 from collections.abc import Hashable, Mapping, Sequence
 from copy import deepcopy
 from inspect import signature
 from numbers import Real
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -18,7 +19,7 @@ import torch
 from fastai.callback.training import GradientClip
 from fastai.data.core import DataLoaders
 from fastai.data.load import DataLoader
-from fastai.data.transforms import RegressionSetup, get_c
+from fastai.data.transforms import get_c
 from fastai.learner import Learner
 from torch import nn
 
@@ -35,13 +36,13 @@ from .planning import Plan, plan_fit
 from .prediction import prediction_table
 from .recovery import Recovery
 from .step import RecoveringLearner
-from .targets import check_targets, target_transform
+from .storage import save_folder
+from .targets import check_targets, target_kind
+from .thresholds import FitThreshold
 
-# %% ../nbs/45_learner.ipynb #d62a5d89
+# %% ../nbs/45_learner.ipynb #fb79c903
 class LongDocLearner(RecoveringLearner):
     "A `Learner` for a `ChunkedClassifier`."
-
-    _is_fitting = False
 
     def __init__(self, dls: DataLoaders, model: ChunkedClassifier, loss_func: Any = None, **kwargs: Any) -> None:
         self.dls = dls
@@ -77,6 +78,18 @@ class LongDocLearner(RecoveringLearner):
         check_budget(budget, text_input(self.dls.train_ds)[0].chunker.chunk_len)
         self.model.token_budget = budget
 
+    @property
+    def threshold(self) -> Any:
+        "For a multi-label target, the probability above which a label is given: one number, or one for each label."
+        return self.loss_func.thresh
+
+    @threshold.setter
+    def threshold(self, value: Any) -> None:
+        values = torch.as_tensor(value, dtype=torch.float64)
+        if values.shape not in ((), (self.model.n_out,)) or not ((values >= 0) & (values <= 1)).all():
+            raise ValueError(f"threshold must be a probability, or {self.model.n_out} of them; not {value!r}.")
+        self.loss_func.thresh = values.float() if values.ndim else values.item()
+
     def item_costs(self, dl: DataLoader) -> Sequence[float]:
         chunker = text_input(dl.dataset)[0].chunker
         return [int(chunker.chunk_lengths(document).sum()) for document in documents_of(dl)]
@@ -85,12 +98,13 @@ class LongDocLearner(RecoveringLearner):
         if not len(self.dls.train):
             raise ValueError(
                 f"There is no training batch: there are {len(self.dls.train_ds)} training rows, with bs="
-                f"{self.dls.train.bs} and drop_last={self.dls.train.drop_last}. Add rows, or pass drop_last=False."
+                f"{self.dls.train.bs} and drop_last={self.dls.train.drop_last}. Add rows, or pass drop_last=False. "
+                "A loaded model gets its data from `load_longdoc(dir, dls)`."
             )
 
     def all_batches(self) -> None:
         cache = getattr(self.model, "vector_cache", None)
-        if cache is None or not self._is_fitting:
+        if cache is None or not self.is_fitting:
             return super().all_batches()
         with cache.filling() as added:
             super().all_batches()
@@ -106,11 +120,7 @@ class LongDocLearner(RecoveringLearner):
 
     def fit(self, *args: Any, **kwargs: Any) -> None:
         self._check_batches()
-        self._is_fitting = True
-        try:
-            super().fit(*args, **kwargs)
-        finally:
-            del self._is_fitting
+        super().fit(*args, **kwargs)
 
     def fine_tune(
         self,
@@ -155,7 +165,13 @@ class LongDocLearner(RecoveringLearner):
         "One row for each document, in order: `prediction`, `p_<label>` for each label, `n_tokens` and `n_chunks`."
         return prediction_table(self, texts, text_col)
 
-# %% ../nbs/45_learner.ipynb #3a735fbd
+    def save_pretrained(self, dir: str | Path) -> None:
+        "Save the model for `load_longdoc`, as safetensors and JSON. A failure leaves an earlier one in `dir` whole."
+        folder = Path(dir).expanduser()
+        with self.lock:
+            self.write_once(folder, lambda: save_folder(self, folder))
+
+# %% ../nbs/45_learner.ipynb #f9514083
 def longdoc_learner(
     dls: DataLoaders,  # Built on a `ChunkedTextBlock`, whose `arch` is the encoder
     pool: str | nn.Module = "mean",  # From a document's chunk vectors to its scores: a name or your own module
@@ -198,7 +214,7 @@ def longdoc_learner(
         estimate = MemoryEstimate(model, chunker.chunk_len, rank_device(dls.device), batch_chunks)
         token_budget = choose_budget(estimate, token_budget, max_bytes)
     model.token_budget, model.recovery = token_budget, Recovery(chunker.chunk_len)
-    if isinstance(pool, str) and isinstance(target_transform(dls.train_ds), RegressionSetup):
+    if isinstance(pool, str) and target_kind(dls.train_ds) == "regression":
         targets = torch.stack(list(dls.train_ds.tls[-1])).as_subclass(torch.Tensor)
         model.head = Rescaled(model.head, targets.view(len(targets), -1))
     defaults = {"lr": 0.0256 / model.width, "train_bn": False, "splitter": ChunkedClassifier.parameter_groups}
@@ -206,4 +222,6 @@ def longdoc_learner(
     learn = LongDocLearner(dls, model, **defaults | kwargs).add_cb(FasterHead(head_lr_mult))
     if max_grad_norm is not None and not hasattr(learn, "gradient_clip"):
         learn.add_cb(GradientClip(max_grad_norm))
+    if target_kind(dls.train_ds) in ("multi", "flags") and hasattr(learn.loss_func, "thresh"):
+        learn.add_cb(FitThreshold())
     return learn

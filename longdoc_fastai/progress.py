@@ -14,11 +14,13 @@ from fastprogress.fastprogress import progress_bar
 
 T = TypeVar("T")
 
-# %% ../nbs/01a_progress.ipynb #823e79d4
+# %% ../nbs/01a_progress.ipynb #0f1c9b38
 def with_progress(items: Iterable[T], total: int, task: str, after_seconds: float = 3) -> Iterator[T]:
     "The `total` `items`, with a progress bar once they have taken `after_seconds`."
     start, waiting = monotonic(), iter(items)
     for done, item in enumerate(waiting, start=1):
         yield item
         if done < total and monotonic() - start > after_seconds:
-            yield from progress_bar(waiting, total=total - done, leave=False, comment=task)
+            bar = progress_bar(waiting, total=total - done, leave=False)
+            bar.comment = task
+            yield from bar

@@ -5,13 +5,12 @@
 # %% auto #0
 __all__ = ['Shard', 'cache_folder', 'cached_shard', 'delete_unused']
 
-# %% ../nbs/06a_shards.ipynb #7514f46e
+# %% ../nbs/06a_shards.ipynb #2c76ad8e
 import os
 import time
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from hashlib import file_digest
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +20,7 @@ from filelock import FileLock
 from platformdirs import user_cache_path
 
 from .chunks import Document
-from .files import atomic_write
+from .files import atomic_write, file_checksum
 
 # %% ../nbs/06a_shards.ipynb #70cc79da
 class Shard:
@@ -54,7 +53,7 @@ class Shard:
 def _as_lists(arrays: Sequence[np.ndarray]) -> pa.LargeListArray:
     return pa.LargeListArray.from_arrays(np.cumsum([0, *map(len, arrays)]), np.concatenate(arrays))
 
-# %% ../nbs/06a_shards.ipynb #fd7cdc34
+# %% ../nbs/06a_shards.ipynb #2327279b
 _DAYS_KEPT = 30
 
 
@@ -91,14 +90,9 @@ def cached_shard(folder: Path, key: bytes, tokenize: Callable[[], Sequence[Docum
         return built or Shard.of(tokenize())
 
 
-def _checksum(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return file_digest(file, "sha256").hexdigest().encode()
-
-
 def _is_whole(path: Path) -> bool:
     try:
-        return path.with_suffix(".sha256").read_bytes() == _checksum(path)
+        return path.with_suffix(".sha256").read_bytes() == file_checksum(path).encode()
     except FileNotFoundError:
         return False
 
@@ -107,7 +101,7 @@ def _write(shard: Shard, path: Path) -> None:
     table: pa.RecordBatch = shard.source
     with atomic_write(path) as file, pa.ipc.new_file(file, table.schema) as writer:
         writer.write_batch(table)
-    path.with_suffix(".sha256").write_bytes(_checksum(path))
+    path.with_suffix(".sha256").write_text(file_checksum(path))
 
 
 def delete_unused(folder: Path) -> None:

@@ -29,7 +29,7 @@ def text_blocks(text: str, size: int = 25_000) -> Iterator[tuple[int, str]]:
         start = end
     yield start, text[start:]
 
-# %% ../nbs/03_tokens.ipynb #150a3afd
+# %% ../nbs/03_tokens.ipynb #23af64c5
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
@@ -94,6 +94,10 @@ class DocumentTokenizer:
     def describe(self) -> str:
         "All that decides the ids of a text."
         return f"{tokenizers.__version__} {self._spellings} {self._backend.to_str()}"
+
+    def vocabulary(self) -> dict[str, int]:
+        "The id of each token."
+        return self._backend.get_vocab()
 
     def save(self, folder: Path) -> None:
         "Write the tokenizer's files into `folder`."
