@@ -5,7 +5,7 @@ GENERATED := longdoc_fastai examples
 .PHONY: demo test lint export check-export
 
 demo: .venv/.demo
-	$(BIN)/python -m longdoc_fastai.demo
+	$(BIN)/longdoc demo
 
 # One thread a process: the tests run side by side, and many of them start ranks of their own.
 test: .venv/.dev

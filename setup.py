@@ -1,4 +1,4 @@
-"""Hands the requirements in settings.ini to setuptools; the other metadata is in pyproject.toml."""
+"""Hands the requirements and commands in settings.ini to setuptools; the other metadata is in pyproject.toml."""
 
 from configparser import ConfigParser
 from pathlib import Path
@@ -11,6 +11,7 @@ settings = parser["DEFAULT"]
 
 setup(
     install_requires=settings["requirements"].split(),
+    entry_points={"console_scripts": settings["console_scripts"].split()},
     extras_require={
         key.removesuffix("_requirements"): value.split()
         for key, value in settings.items()

@@ -19,6 +19,7 @@ _OWN_NAMES = {
     "equalize": ("EqualizeBatches",),
     "learner": ("LongDocLearner", "longdoc_learner"),
     "loading": ("load_longdoc",),
+    "metrics": ("MicroF1",),
     "model": ("ChunkedClassifier",),
     "resume": ("ResumeCallback",),
     "sweep": ("memory_sweep", "plot_sweep"),
