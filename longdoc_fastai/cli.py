@@ -127,12 +127,12 @@ _learner = _options(
     click.option("--precision", type=click.Choice(["fp32", "fp16", "bf16"]), help="On a GPU.  [default: fp32]"),
 )
 
-# %% ../nbs/84_cli.ipynb #59319589
+# %% ../nbs/84_cli.ipynb #d1ce305b
 @_command
 @click.argument("source", type=_EXISTING)
 @click.option("--out", type=_NEW, required=True, help="The folder for the model.")
 @click.option("--epochs", type=click.IntRange(0), default=3, show_default=True, help="Of training the whole model.")
-@click.option("--freeze-epochs", type=click.IntRange(0), help="Of training the head alone, first.")
+@click.option("--freeze-epochs", type=click.IntRange(0), help="Of the head alone, first.  [default: up to 30, cached]")
 @click.option("--lr", type=_POSITIVE, help="The encoder's peak rate.  [default: by its width]")
 @click.option("--checkpoint-every", type=_POSITIVE, metavar="SECONDS", help="Between checkpoints.  [default: 600]")
 @click.option("--split-docs", is_flag=True, help="On several ranks, share out chunks instead of documents.")

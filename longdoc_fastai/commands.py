@@ -90,7 +90,7 @@ def train(
         checkpoint.unlink(missing_ok=True)
         print(f"Saved the model in {out}.")
 
-# %% ../nbs/83_commands.ipynb #3682f99c
+# %% ../nbs/83_commands.ipynb #1614e072
 def _predictions(learn: LongDocLearner, groups: Iterable[pd.DataFrame]) -> Iterator[pd.DataFrame]:
     n_done, reported_at = 0, monotonic()
     for group in groups:
@@ -122,7 +122,9 @@ def _check_output(out: Path, source: Path) -> None:
 
 def predict(model: Path, source: Path, out: Path | BinaryIO, **options: Any) -> None:
     "Write a row for each document in `source` to the file `out`, or as CSV to a stream."
-    learn = load_longdoc(model, **{name: options.pop(name) for name in _LOADING if name in options})
+    learn = load_longdoc(
+        model, **{name: options.pop(name) for name in ("max_chars", "token_budget") if name in options}
+    )
     transform, rows = text_input(learn.dls.valid_ds)
     groups = stream_documents(source, rows.tfms.cols[0], transform.chunker.max_chars, **_as_arguments(options))
     with learn.no_bar():
@@ -132,9 +134,6 @@ def predict(model: Path, source: Path, out: Path | BinaryIO, **options: Any) -> 
         write = writer_for(out, _example_prediction(learn))
         with atomic_write(out) as file:
             write(_predictions(learn, groups), file)
-
-
-_LOADING = ("max_chars", "token_budget")
 
 
 def explain(

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['HEADS', 'MeanHead', 'MaxHead', 'AttentionHead', 'LabelAttentionHead', 'LogSumExpHead', 'LSTMHead', 'TransformerHead',
-           'Rescaled']
+           'rate_alone', 'Rescaled']
 
 # %% ../nbs/36_heads.ipynb #7633d7bb
 import torch
@@ -122,6 +122,11 @@ HEADS: dict[str, type[nn.Module]] = {
     "lstm": LSTMHead,
     "transformer": TransformerHead,
 }
+
+# %% ../nbs/36_heads.ipynb #8ee06394
+def rate_alone(head: nn.Module) -> float:
+    "The peak learning rate for `head` on a frozen encoder."
+    return 3e-2 if any(isinstance(part, MeanHead) for part in head.modules()) else 3e-3
 
 # %% ../nbs/36_heads.ipynb #717111b3
 class Rescaled(nn.Module):

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['LongDocLearner', 'longdoc_learner']
 
-# %% ../nbs/70_learner.ipynb #668a4a11
+# %% ../nbs/70_learner.ipynb #e30f307b
+import math
 import threading
 from collections.abc import Hashable, Mapping, Sequence
 from copy import deepcopy
@@ -14,6 +15,7 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from fastai.callback.training import GradientClip
@@ -29,7 +31,7 @@ from .budget import MemoryEstimate, check_budget, choose_budget
 from .checks import check_count, check_options
 from .devices import parse_size, rank_device
 from .explanation import Explanation, explain_document
-from .heads import Rescaled
+from .heads import Rescaled, rate_alone
 from .lengths import LengthReport, measure_lengths
 from .losses import with_decoding
 from .model import ChunkedClassifier, check_model_options
@@ -42,7 +44,10 @@ from .storage import save_folder
 from .targets import check_targets, target_kind
 from .thresholds import FitThreshold
 
-# %% ../nbs/70_learner.ipynb #ffc4979f
+# %% ../nbs/70_learner.ipynb #a1ee8c2a
+_HEAD_STEPS, _MOST_HEAD_EPOCHS = 600, 30
+
+
 class LongDocLearner(RecoveringLearner):
     "A `Learner` for a `ChunkedClassifier`."
 
@@ -124,11 +129,21 @@ class LongDocLearner(RecoveringLearner):
         self._check_batches()
         super().fit(*args, **kwargs)
 
+    def _settle_head(self, **kwargs: Any) -> None:
+        self._check_batches()
+        self.freeze()
+        # A chunk pool with weights changes the vectors, so that each epoch would cost a pass of the encoder.
+        can_cache = not list(self.model.chunk_pool.parameters())
+        epochs = min(math.ceil(_HEAD_STEPS / len(self.dls.train)), _MOST_HEAD_EPOCHS) if can_cache else 1
+        rates = [0.0] * (len(self.opt.hypers) - 1) + [rate_alone(self.model.head) if can_cache else 1e-3]
+        with self.model.caching_vectors():
+            self.fit_one_cycle(epochs, np.array(rates), **kwargs)
+
     def fine_tune(
         self,
         epochs: int,  # Of training the whole model
         base_lr: float | None = None,  # The encoder's peak rate; by default `self.lr`
-        freeze_epochs: int = 1,  # Of training the head alone, first
+        freeze_epochs: int | None = None,  # Of training the head alone, first; by default until it has settled
         lr_mult: float = 1,  # How many times slower the embeddings train than the top layer
         pct_start: float = 0.3,
         div: float = 5.0,
@@ -140,7 +155,9 @@ class LongDocLearner(RecoveringLearner):
             raise ValueError(
                 f"lr_mult spreads a single rate over the layers, but base_lr is {rates!r}. Give one of them."
             )
-        if freeze_epochs:
+        if freeze_epochs is None:
+            self._settle_head(**kwargs)
+        elif freeze_epochs:
             self.freeze()
             self.fit_one_cycle(freeze_epochs, rates, pct_start=0.99, **kwargs)
         self.unfreeze()
@@ -190,10 +207,10 @@ class LongDocLearner(RecoveringLearner):
         with self.lock:
             self.write_once(folder, lambda: save_folder(self, folder))
 
-# %% ../nbs/70_learner.ipynb #f9514083
+# %% ../nbs/70_learner.ipynb #53bb21a3
 def longdoc_learner(
     dls: DataLoaders,  # Built on a `ChunkedTextBlock`, whose `arch` is the encoder
-    pool: str | nn.Module = "mean",  # From a document's chunk vectors to its scores: a name or your own module
+    pool: str | nn.Module | None = None,  # From a document's chunk vectors to its scores: a name or your own module
     chunk_pool: str = "mean",  # From a chunk's tokens to its vector: "mean", "cls" or "lstm"
     token_budget: int | str = "auto",  # The most tokens whose activations are alive at once
     backprop_frac: float = 1.0,  # The share of a batch's chunks that the gradient goes through; 1 is exact
@@ -209,8 +226,10 @@ def longdoc_learner(
 ) -> LongDocLearner:
     "A learner that classifies the long documents of `dls`."
     check_options(kwargs, {*signature(longdoc_learner).parameters, *signature(Learner).parameters}, "longdoc_learner")
+    chunker, kind = text_input(dls.train_ds)[0].chunker, target_kind(dls.train_ds)
+    if pool is None:
+        pool = "logsumexp" if kind in ("multi", "flags") else "mean"
     check_model_options(pool, chunk_pool, backprop_frac, cache_vectors)
-    chunker = text_input(dls.train_ds)[0].chunker
     max_bytes = None if max_memory is None else parse_size(max_memory)
     if token_budget != "auto":
         check_budget(token_budget, chunker.chunk_len)
@@ -233,7 +252,7 @@ def longdoc_learner(
         estimate = MemoryEstimate(model, chunker.chunk_len, rank_device(dls.device), batch_chunks)
         token_budget = choose_budget(estimate, token_budget, max_bytes)
     model.token_budget, model.recovery = token_budget, Recovery(chunker.chunk_len)
-    if isinstance(pool, str) and target_kind(dls.train_ds) == "regression":
+    if isinstance(pool, str) and kind == "regression":
         targets = torch.stack(list(dls.train_ds.tls[-1])).as_subclass(torch.Tensor)
         model.head = Rescaled(model.head, targets.view(len(targets), -1))
     defaults = {"lr": 0.0256 / model.width, "train_bn": False, "splitter": ChunkedClassifier.parameter_groups}
@@ -241,6 +260,6 @@ def longdoc_learner(
     learn = LongDocLearner(dls, model, **defaults | kwargs).add_cb(FasterHead(head_lr_mult))
     if max_grad_norm is not None and not hasattr(learn, "gradient_clip"):
         learn.add_cb(GradientClip(max_grad_norm))
-    if target_kind(dls.train_ds) in ("multi", "flags") and hasattr(learn.loss_func, "thresh"):
+    if kind in ("multi", "flags") and hasattr(learn.loss_func, "thresh"):
         learn.add_cb(FitThreshold())
     return learn

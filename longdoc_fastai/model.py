@@ -29,7 +29,7 @@ from .vectors import VectorCache
 
 T = TypeVar("T")
 
-# %% ../nbs/37_model.ipynb #39ba7dcb
+# %% ../nbs/37_model.ipynb #c2138937
 #: Runs an encoding function on chunks in its own way, given the length of each. `split_docs` spreads them over ranks.
 Spread = Callable[[Callable[[Tensor], Tensor], Tensor, list[int]], Tensor]
 
@@ -129,6 +129,15 @@ class ChunkedClassifier(nn.Module):
         states = self.encoder(**inputs)[0]
         with torch.autocast(chunks.device.type, enabled=False):
             return self.chunk_pool(states.float(), mask)
+
+    @contextmanager
+    def caching_vectors(self) -> Iterator[None]:
+        "Within this block the model behaves as with `cache_vectors`."
+        own, self.vector_cache = self.vector_cache, self.vector_cache or VectorCache()
+        try:
+            yield
+        finally:
+            self.vector_cache = own
 
     def parameter_groups(self) -> list[list[nn.Parameter]]:
         "The embeddings, each layer of the encoder, and last all that is new."

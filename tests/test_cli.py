@@ -120,7 +120,7 @@ def test_every_kind_of_target(arch, labels, options):
     from_lines = [json.loads(line)["prediction"] for line in Path("out.jsonl").read_text().splitlines()]
     for found in (from_lines, pd.read_parquet("out.parquet").prediction.tolist()):
         for cell, wanted in zip(found, expected, strict=True):
-            assert np.asarray(cell).tolist() == pytest.approx(wanted, rel=1e-6)
+            assert np.asarray(cell).tolist() == (pytest.approx(wanted) if "--regression" in options else wanted)
     assert "'" not in Path("out.csv").read_text()
 
 
@@ -147,7 +147,7 @@ def test_predict_holds_a_few_documents_at_a_time(model):
         tracemalloc.stop()
         return most
 
-    assert peak(30) + 3e6 > peak(200)  # all at once would be 17 MB more
+    assert peak(100) + 5e6 > peak(400)  # all at once would be 30 MB more
 
 
 def test_a_failed_prediction_leaves_the_earlier_file(model):
@@ -213,7 +213,7 @@ def test_accelerate_launch_gives_the_model_of_one_process(tmp_path):
     make_df().to_csv("data.csv")
     launch = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", "2"]
     launch += ["--main_process_ip", "127.0.0.1", "--main_process_port", str(free_port()), *MODULE[1:]]
-    arguments = ["train", "data.csv", *small(arch), "--epochs", "2", "--out"]
+    arguments = ["train", "data.csv", "--arch", arch, "--chunk-len", "16", "--epochs", "2", "--out"]
     environment = os.environ | LOOPBACK | {"ACCELERATE_USE_CPU": "true"}
     result = subprocess.run([*launch, *arguments, "two", "--bs", "2"], env=environment, capture_output=True, text=True)
     assert result.returncode == 0 and result.stderr.count("Saved the model") == 1, result.stderr
