@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['as_series', 'read_texts', 'autocast_of', 'predicting', 'batch_of', 'activated', 'prediction_table']
 
-# %% ../nbs/55_prediction.ipynb #989f9289
+# %% ../nbs/55_prediction.ipynb #a327d14a
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -14,21 +14,21 @@ import numpy as np
 import pandas as pd
 import torch
 from fastai.callback.fp16 import AMPMode
-from fastai.data.core import test_set
 from fastai.data.transforms import Categorize, EncodedMultiCategorize, MultiCategorize
 from fastai.learner import Learner
+from fasttransform import compose_tfms
 from torch import Tensor
 
 from .batch import collate_documents
 from .block import text_input
 from .chunks import Chunker, Document, Sections
 from .columns import find_column
-from .items import check_texts, inputs_of, report_dropped
+from .items import check_texts, report_dropped
 from .model import evaluating
 from .progress import with_progress
 from .targets import target_transform
 
-# %% ../nbs/55_prediction.ipynb #e264e86c
+# %% ../nbs/55_prediction.ipynb #ae047097
 def as_series(texts: Any) -> pd.Series | pd.DataFrame:
     "`texts` as a Series of documents, or as a DataFrame if they are a table."
     if hasattr(texts, "to_pandas"):
@@ -62,7 +62,10 @@ def read_texts(learn: Learner, source: Any, text_col: Hashable | None = None) ->
     texts: Any = items
     if isinstance(items.iloc[0], tuple(rows.types)):
         # As in `predict`, the items go through those of the user's getters that take their type.
-        texts = pd.Series(list(inputs_of(transform, test_set(rows, items))), items.index, dtype=object)
+        # fastai's `test_set` would do, but its cycle of references keeps the texts until a rare full collection.
+        getters = rows.tfms.fs[rows.infer_idx(items.iloc[0]) : rows.tfms.fs.index(transform)]
+        read = [compose_tfms(items.iloc[i], getters, split_idx=1) for i in range(len(items))]
+        texts = pd.Series(read, items.index, dtype=object)
     check_texts(texts, texts.index.tolist(), transform.chunker.max_chars)
     return texts
 

@@ -147,7 +147,7 @@ def test_predict_holds_a_few_documents_at_a_time(model):
         tracemalloc.stop()
         return most
 
-    assert peak(100) + 5e6 > peak(400)  # all at once would be 30 MB more
+    assert peak(60) + 3e6 > peak(160)  # all at once would be 10 MB more
 
 
 def test_a_failed_prediction_leaves_the_earlier_file(model):

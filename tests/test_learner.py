@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import flat, make_df, make_learner, save_small_encoder, weights
+from helpers import flat, make_df, make_learner, record_encoder_calls, save_small_encoder, weights
 
 from longdoc_fastai import SGD, Callback, CSVLogger, F1Score, accuracy, load_learner
 
@@ -52,6 +52,21 @@ def test_fine_tune_needs_no_rate(arch, options):
     learn = make_learner(arch, make_df(32, 10), dropout=True, metrics=accuracy)
     learn.fine_tune(8, **options)
     assert learn.validate()[1] == 1 and all(parameter.requires_grad for parameter in learn.model.parameters())
+
+
+@pytest.mark.parametrize("chunk_pool, n_epochs", [("mean", 30), ("lstm", 1)])
+def test_the_head_settles_on_one_pass_of_the_encoder(arch, chunk_pool, n_epochs):
+    learn, epochs = make_learner(arch, dropout=True, chunk_pool=chunk_pool), []
+    before, calls = weights(learn.model.encoder), record_encoder_calls(learn.model)
+    learn.fine_tune(0, cbs=Callback(after_epoch=lambda callback: epochs.append(callback.epoch)))
+    n_encoded = sum(len(ids) for ids, _, with_graph in calls if chunk_pool == "mean" or not with_graph)
+    assert len(epochs) == n_epochs and 0 < n_encoded <= learn.predict_df(make_df()).n_chunks.sum()
+    assert torch.equal(weights(learn.model.encoder), before) and learn.model.vector_cache is None
+
+
+def test_the_default_head_follows_the_target(arch):
+    several = make_learner(arch, make_df().assign(label=["a;b", "b"] * 9), {"label_delim": ";"})
+    assert [type(learn.model.head).__name__ for learn in (make_learner(arch), several)] == ["MeanHead", "LogSumExpHead"]
 
 
 def test_fine_tune_takes_a_slice_or_lr_mult(arch):

@@ -69,7 +69,7 @@ def fine_tune(arch, place=None, action=None, resume=True, extras=False):
         if not Path("models/resume.ckpt").exists():
             learn.token_budget = 16  # as if memory had run out in the first process
     with learn.distrib_ctx():
-        learn.fine_tune(2, 1e-3, cbs=callbacks)
+        learn.fine_tune(2, 1e-3, freeze_epochs=1, cbs=callbacks)
     recorder = learn.recorder
     history = [recorder.lrs, list(map(float, recorder.losses)), list(map(list, recorder.values)), recorder.iters]
     logged = [line.rsplit(",", 1)[0] for line in Path("history.csv").read_text().splitlines()]
@@ -98,6 +98,17 @@ def test_a_stopped_run_ends_as_an_unbroken_one(arch, world, place, action, n_lef
     for found, expected in zip(run_ranks(world, fine_tune, arch, None, None, True, extras), unbroken, strict=True):
         assert found[:-1] == expected[:-1] and (found[-1], expected[-1]) == (n_left, 18)
     assert os.listdir("models") == ["resume.ckpt"]
+
+
+def test_a_run_stopped_while_the_head_settles(arch):
+    unbroken = make_learner(arch, dropout=True)
+    unbroken.fine_tune(1)
+    with pytest.raises(KeyboardInterrupt):
+        stop = StopAt((True, 7, True, 1), interrupt)
+        make_learner(arch, dropout=True).fine_tune(1, cbs=[ResumeCallback(every_batches=5), stop])
+    learn = make_learner(arch, dropout=True)
+    learn.fine_tune(1, cbs=ResumeCallback())
+    torch.testing.assert_close(weights(learn.model), weights(unbroken.model), atol=1e-5, rtol=0)
 
 
 def test_a_finished_run_is_loaded_not_repeated(arch):
