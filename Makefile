@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 GENERATED := longdoc_fastai examples
 
-.PHONY: demo test lint export check-export
+.PHONY: demo test bench docs lint export check-export
 
 demo: .venv/.demo
 	$(BIN)/longdoc demo
@@ -12,6 +12,12 @@ test: .venv/.dev
 	OMP_NUM_THREADS=1 MPLBACKEND=agg $(BIN)/nbdev-test --n-workers 2
 	OMP_NUM_THREADS=1 MPLBACKEND=agg $(BIN)/nbdev-test examples
 	OMP_NUM_THREADS=1 MPLBACKEND=agg $(BIN)/pytest -q -n 2
+
+bench: .venv/.bench
+	$(BIN)/python benchmarks/speed.py $(DATA)
+
+docs: .venv/.dev
+	$(BIN)/python docs/build_site.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -34,6 +40,10 @@ $(BIN)/python:
 .venv/.demo: settings.ini pyproject.toml setup.py | $(BIN)/python
 	$(BIN)/python -m pip install -e ".[demo]"
 	touch $@
+
+.venv/.bench: settings.ini pyproject.toml setup.py | $(BIN)/python
+	$(BIN)/python -m pip install -e ".[demo,bench]"
+	touch $@ .venv/.demo
 
 .venv/.dev: settings.ini pyproject.toml setup.py | $(BIN)/python
 	$(BIN)/python -m pip install -e ".[demo,dev]"

@@ -1,4 +1,4 @@
-"""Time and memory of making loaders for newsgroups20 and for ten times as much, with an empty and a full token cache."""
+"""Time and memory of making loaders for newsgroups20 and ten times as much, with an empty and a full token cache."""
 
 import argparse
 import json
