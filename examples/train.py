@@ -10,16 +10,15 @@ import argparse
 
 from longdoc_fastai import *
 
-# %% train.ipynb #d6c47e9c
+# %% train.ipynb #1b90f267
 def train(table: str, arch: str, out: str, epochs: int = 2, bs: int = 4, split_docs: bool = False) -> None:
     "Fine-tune `arch` on the CSV file `table`, which has the columns `text` and `label`, and export it to `out`."
     set_seed(0)
-    df = pd.read_csv(table, dtype=str, keep_default_na=False)  # so that the text "NA" stays a text
-    dls = ChunkedTextDataLoaders.from_df(df, arch=arch, bs=bs, seed=0)
+    dls = ChunkedTextDataLoaders.from_csv(table, arch=arch, bs=bs, seed=0)
     learn = longdoc_learner(dls, metrics=accuracy).to_fp16()
     with learn.distrib_ctx(split_docs=split_docs):
         learn.fine_tune(epochs)
-        learn.export(out)
+        learn.export(Path(out).absolute())
         n_ranks = learn.ranks.world if learn.ranks else 1
     if rank_distrib() == 0:
         print(f"Trained on {n_ranks} rank(s) to an accuracy of {learn.final_record[-1]:.1%}, and wrote {out}.")

@@ -1,0 +1,55 @@
+"""The code in the README and the guides runs, on made-up documents and a small encoder, and their links lead somewhere."""
+
+import re
+import shlex
+from pathlib import Path
+
+import pytest
+from click.testing import CliRunner
+from helpers import TINY_BERT, make_df, make_learner, words
+
+from longdoc_fastai import demo
+from longdoc_fastai.cli import main
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+
+
+def commands(page):
+    return [line for block in blocks(page, "sh") for line in block.splitlines() if line.startswith("longdoc ")]
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python") or commands(p)], ids=lambda page: page.name)
+def test_the_code_runs(page, arch, monkeypatch):
+    df = make_df()
+    df.to_csv("contracts.csv")
+    df[["text"]].to_csv("new.csv")
+    Path("contract.txt").write_text(words(300))
+    for row in df.itertuples():
+        Path("contracts", row.label).mkdir(parents=True, exist_ok=True)
+        Path("contracts", row.label, f"{row.Index}.txt").write_text(row.text)
+    monkeypatch.setattr(demo, "load_addresses", make_df)
+    learn = make_learner(arch)
+    names = {} if page.name == "README.md" else {"df": df, "arch": arch, "text": words(300), "learn": learn}
+    if names:
+        exec("from longdoc_fastai import *; dls = learn.dls", names)
+    for code in blocks(page, "python"):
+        exec(code.replace(TINY_BERT, arch), names)
+    for command in commands(page):
+        result = CliRunner().invoke(main, shlex.split(re.sub(r"--arch \S+", f"--arch {arch}", command))[1:])
+        assert result.exit_code == 0, result.output
+    assert names["learn"].predict("red")[0] in ("red", "green")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_to_a_file_and_a_heading(page):
+    for name, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        target = page.parent / name if name else page
+        assert target.exists(), name
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in headings], name
