@@ -21,12 +21,12 @@ import click
 
 from . import __version__
 
-# %% ../nbs/84_cli.ipynb #b651d88f
+# %% ../nbs/84_cli.ipynb #41327192
 def _commands() -> ModuleType:
     return import_module("longdoc_fastai.commands")
 
 
-def _show_warning(message: Warning | str, category: type[Warning], *where: Any) -> None:
+def _show_warning(message: Warning | str, category: type[Warning], *where: Any, **more: Any) -> None:
     if _is_first_rank() and not issubclass(category, FutureWarning | DeprecationWarning):  # those are for developers
         click.echo(f"Warning: {message}", err=True)
 

@@ -102,7 +102,7 @@ def _check_one_column(text_col: Any) -> None:
     if isinstance(text_col, list):
         raise TypeError("text_col names one column. To read several, put Sections([...]) of them into a new one.")
 
-# %% ../nbs/26_dataloaders.ipynb #c823ec92
+# %% ../nbs/26_dataloaders.ipynb #073f110c
 class ChunkedTextDataLoaders(DataLoaders):
     "Factory methods for `DataLoaders` of long documents. See `ChunkedTextBlock` for `arch` to `token_cache`."
 
@@ -187,7 +187,7 @@ class ChunkedTextDataLoaders(DataLoaders):
         for column in (column_in(dict.fromkeys(df.columns), column, table) for column in label_cols):
             labels = _typed_labels(df[column].tolist(), len(label_cols) > 1, *target)
             df[column] = pd.Series(labels, df.index, None if all(type(x) is float for x in labels) else object)
-        kwargs |= {"text_col": text_col, "label_col": label_cols, "valid_col": valid_col, "max_chars": max_chars}
+        kwargs.update(text_col=text_col, label_col=label_cols, valid_col=valid_col, max_chars=max_chars)
         return cls.from_df(df, path if path.is_dir() else path.parent, **kwargs)
 
     @classmethod

@@ -71,7 +71,7 @@ class _Utf8OrWindows:
         self.found = encoding
         return line
 
-# %% ../nbs/20_decoding.ipynb #32125d64
+# %% ../nbs/20_decoding.ipynb #af4de07a
 def most_bytes(max_chars: int) -> int:
     "What a document of `max_chars` can take in a file, with escapes and its row's other cells."
     return 6 * max_chars + 2**16
@@ -115,4 +115,4 @@ def read_lines(path: Path, encoding: str | None = None, max_chars: int = MAX_CHA
 
 
 _UNDECODABLE = "\udfff\udfff"  # which no decoder gives
-codecs.register_error("longdoc_fastai.mark", lambda error: (_UNDECODABLE, error.end))  # type: ignore[attr-defined]
+codecs.register_error("longdoc_fastai.mark", lambda error: (_UNDECODABLE, error.end))

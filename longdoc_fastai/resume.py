@@ -72,12 +72,15 @@ class _Termination:
             self.is_listening = False
             signal.signal(signal.SIGTERM, self.earlier)
 
-# %% ../nbs/73_resume.ipynb #5b8a2f52
+# %% ../nbs/73_resume.ipynb #58e7c643
 class ResumeCallback(Callback):
     "Saves a run at intervals, on SIGTERM and after each fit, and continues it if the checkpoint is there."
 
     order = 100  # after every other callback has set itself up, or has finished with the batch
     _termination: _Termination | None = None
+    _resumed: dict[str, Any] | None = None
+    _counters_of_training: dict[str, Any] | None = None
+    _rows: list[Any]
 
     def __init__(
         self,
@@ -172,7 +175,7 @@ class ResumeCallback(Callback):
             return
         if self.learn.training:
             self._note_progress()
-            self._counters_of_training: dict[str, Any] | None = None
+            self._counters_of_training = None
         by_count = self.learn.training and self.every_batches and self.learn.train_iter % self.every_batches == 0
         by_time = self.learn.training and self.every_seconds and monotonic() - self._saved_at >= self.every_seconds
         self._save_if(bool(by_count or by_time), self._position)

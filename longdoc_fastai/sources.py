@@ -38,8 +38,8 @@ def training_data(source: Path, **options: Any) -> DataLoaders:
         return ChunkedTextDataLoaders.from_folder(source, **options)
     return ChunkedTextDataLoaders.from_csv(source, **options)
 
-# %% ../nbs/81_sources.ipynb #68769a25
-TEXT = -1  # the name of the documents' column, which no id column has
+# %% ../nbs/81_sources.ipynb #dee0a903
+TEXT: Any = -1  # the name of the documents' column, which no id column has
 
 
 def _files(source: Path, max_chars: int, encoding: str | None = None) -> Iterator[dict[Hashable, Any]]:
@@ -62,7 +62,8 @@ def _rows(table: Table, id_col: Hashable | None) -> Iterator[dict[Hashable, Any]
 
 
 def _in_groups(rows: Iterable[dict[Hashable, Any]], most_rows: int, most_chars: int) -> Iterator[pd.DataFrame]:
-    group, size = [], 0
+    group: list[dict[Hashable, Any]] = []
+    size = 0
     for row in rows:
         if len(group) == most_rows or size >= most_chars:
             yield pd.DataFrame(group, dtype=object)

@@ -21,7 +21,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-# %% ../nbs/82_writers.ipynb #d5895729
+# %% ../nbs/82_writers.ipynb #22278093
 def inert(text: str) -> str:
     "`text`, in a form that no spreadsheet takes for a formula."
     if re.fullmatch(r"-[0-9]+(\.[0-9]+)?", text):
@@ -37,7 +37,9 @@ def _csv_cell(value: Any) -> Any:
 
 def _plain_rows(table: pd.DataFrame) -> Iterator[list[Any]]:
     # By way of its digits, a float32 doesn't gain nine meaningless ones.
-    shortened = {name: table[name].map(lambda x: float(str(np.float32(x)))) for name in table.select_dtypes("float32")}
+    shortened: dict[Any, pd.Series] = {
+        name: table[name].map(lambda x: float(str(np.float32(x)))) for name in table.select_dtypes("float32")
+    }
     for row in table.assign(**shortened).astype(object).itertuples(index=False, name=None):
         yield [None if pd.api.types.is_scalar(cell) and pd.isna(cell) else cell for cell in row]
 

@@ -1,4 +1,4 @@
-"""The code in the README and the guides runs, on made-up documents and a small encoder, and their links lead somewhere."""
+"""The code in the README and the guides runs, on made-up documents and a small encoder, and their links work."""
 
 import re
 import shlex
