@@ -17,6 +17,8 @@ from sklearn.preprocessing import MultiLabelBinarizer
 
 from longdoc_fastai import ChunkedTextDataLoaders, LongDocLearner, longdoc_learner, set_seed
 from longdoc_fastai.demo import load_addresses
+from longdoc_fastai.metrics import usual_metrics
+from longdoc_fastai.targets import target_kind
 
 
 @dataclass(frozen=True)
@@ -81,7 +83,7 @@ def trained(df: pd.DataFrame, recipe: Recipe, seed: int, **data: Any) -> LongDoc
     set_seed(seed)
     known = df[df.split != "test"]
     dls = ChunkedTextDataLoaders.from_df(known, valid_col="split", arch=recipe.arch, **recipe.data | data)
-    learn = longdoc_learner(dls, **recipe.learner)
+    learn = longdoc_learner(dls, metrics=usual_metrics(target_kind(dls.train_ds)), **recipe.learner)
     with learn.no_bar(), learn.no_logging():
         learn.fit_one_cycle(recipe.epochs, recipe.lr) if recipe.lr else learn.fine_tune(recipe.epochs)
     return learn
@@ -98,7 +100,8 @@ def report(folder: Path, name: str, seeds: list[int], start_only: bool, save: Pa
             learn.save_pretrained(save / f"{name}-{seed}")
         with learn.no_bar():
             scores.append(score(test.label, learn.predict_df(test).prediction))
-        print(f"{name}, seed {seed}: {scores[-1]:.2f} after {seconds:.0f} CPU seconds of training", flush=True)
+        dev = f", dev {100 * learn.final_record[-1]:.2f}" if len(learn.dls.valid_ds) else ""
+        print(f"{name}, seed {seed}: test {scores[-1]:.2f}{dev}, {seconds:.0f} CPU seconds of training", flush=True)
     print(f"{name}, mean: {mean(scores):.2f}; TF-IDF: {tf_idf(df):.2f}", flush=True)
 
 

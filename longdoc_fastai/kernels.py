@@ -5,31 +5,64 @@
 # %% auto #0
 __all__ = ['QuickDropout', 'use_quick_dropout', 'sparse_lookups']
 
-# %% ../nbs/32_kernels.ipynb #8bcde4ef
+# %% ../nbs/32_kernels.ipynb #faaf05ad
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
-# %% ../nbs/32_kernels.ipynb #55fb85e5
+from .arch import is_attention_dropout
+
+# %% ../nbs/32_kernels.ipynb #e76cd9e1
+def _quick_dropout(values: Tensor, rate: float) -> Tensor:
+    n_dropped = round(rate * 2**16)
+    if not (values.is_cpu and 0 < n_dropped < 2**16):
+        return nn.functional.dropout(values, rate)
+    draws = torch.empty(-(-values.numel() // 4), dtype=torch.int64).random_(-(2**63), None).view(torch.int16)
+    kept = (draws[: values.numel()] >= n_dropped - 2**15).view(values.shape)
+    return values * kept.view(torch.uint8).to(values.dtype).mul_(2**16 / (2**16 - n_dropped))
+
+
 class QuickDropout(nn.Dropout):
     "Dropout that draws a quarter of the random numbers on a CPU."
 
     def forward(self, input: Tensor) -> Tensor:
-        n_dropped = round(self.p * 2**16)
-        if not (self.training and input.is_cpu and 0 < n_dropped < 2**16):
-            return super().forward(input)
-        draws = torch.empty(-(-input.numel() // 4), dtype=torch.int64).random_(-(2**63), None).view(torch.int16)
-        kept = (draws[: input.numel()] >= n_dropped - 2**15).view(input.shape)
-        return input * kept.view(torch.uint8).to(input.dtype).mul_(2**16 / (2**16 - n_dropped))
+        return _quick_dropout(input, self.p) if self.training else input
+
+# %% ../nbs/32_kernels.ipynb #f873f431
+def _attention(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any
+) -> tuple[Tensor, None]:
+    is_plain = (
+        key.shape == query.shape and options.get("position_bias") is None and (mask is None or mask.shape[1] == 1)
+    )
+    if not (query.is_cpu and options.get("dropout") and is_plain) or getattr(module, "is_causal", False):
+        return AttentionInterface()["sdpa"](module, query, key, value, mask, **options)
+    if mask is not None and mask.dtype == torch.bool:
+        mask = query.new_zeros(mask.shape).masked_fill_(~mask, torch.finfo(query.dtype).min)
+    query, parts = query * (options.get("scaling") or query.shape[-1] ** -0.5), []
+    n_heads = max(1, 2**19 // (len(query) * query.shape[2] ** 2))
+    for queries, keys, values in zip(*(states.split(n_heads, dim=1) for states in (query, key, value)), strict=True):
+        scores = queries @ keys.mT if mask is None else queries @ keys.mT + mask
+        parts.append(_quick_dropout(scores.softmax(dim=-1), options["dropout"]) @ values)
+    return torch.cat([part.transpose(1, 2) for part in parts], dim=2), None
 
 
-def use_quick_dropout(model: nn.Module) -> None:
-    "Make each plain `nn.Dropout` in `model` a `QuickDropout`."
-    for module in model.modules():
+AttentionInterface.register("longdoc", _attention)
+AttentionMaskInterface.register("longdoc", AttentionMaskInterface()["sdpa"])
+
+
+def use_quick_dropout(encoder: PreTrainedModel) -> None:
+    "Make each plain `nn.Dropout` in `encoder` a `QuickDropout`, and do likewise for its attention's."
+    for module in encoder.modules():
         if type(module) is nn.Dropout:
             module.__class__ = QuickDropout
+    rates = [rate for name, rate in encoder.config.to_dict().items() if is_attention_dropout(name)]
+    if any(rates) and encoder.config._attn_implementation == "sdpa":
+        encoder.config._attn_implementation = "longdoc"
 
 # %% ../nbs/32_kernels.ipynb #b066c38b
 @contextmanager

@@ -207,7 +207,7 @@ class LongDocLearner(RecoveringLearner):
         with self.lock:
             self.write_once(folder, lambda: save_folder(self, folder))
 
-# %% ../nbs/70_learner.ipynb #53bb21a3
+# %% ../nbs/70_learner.ipynb #948ff8fe
 def longdoc_learner(
     dls: DataLoaders,  # Built on a `ChunkedTextBlock`, whose `arch` is the encoder
     pool: str | nn.Module | None = None,  # From a document's chunk vectors to its scores: a name or your own module
@@ -220,7 +220,7 @@ def longdoc_learner(
     checkpoint_layers: bool = False,  # The encoder's own layer checkpointing, for a chunk too big for the device
     cache_vectors: bool = False,  # While the encoder is frozen, encode each chunk once, without dropout
     n_out: int | None = None,  # The number of outputs, if the target block doesn't say
-    head_lr_mult: float = 10,  # How many times faster the head trains, when one rate is given
+    head_lr_mult: float = 3,  # How many times faster the head trains, when one rate is given
     max_grad_norm: float | None = 1.0,  # `None` turns clipping off
     **kwargs: Any,  # For `Learner`
 ) -> LongDocLearner:

@@ -7,6 +7,7 @@ from helpers import (
     gradient,
     make_df,
     make_learner,
+    no_dropout,
     one_pass_scores,
     record_encoder_calls,
     relative_error,
@@ -113,3 +114,16 @@ def test_an_unfit_arch_is_refused(tmp_path, kind, message):
 def test_a_bert_set_up_as_a_decoder_is_refused(tmp_path):
     with pytest.raises(ValueError, match="decoder-only"):
         ChunkedTextBlock(save_small_encoder(tmp_path, "bert", is_decoder=True))
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_attention_with_dropout_is_the_encoders_own(small_encoder, family):
+    """At a rate that drops nothing, training takes the path with dropout and must equal the one without."""
+    arch = small_encoder(family)
+    rare = {name: 1e-12 if "attention" in name else 0.0 for name in no_dropout(arch)}
+    plain, learn = make_learner(arch), make_learner(arch, config=rare)
+    x = learn.dls.one_batch()[0]
+    found, expected = (gradient(model, model.train()(x).square().sum()) for model in (learn.model, plain.model))
+    assert relative_error(found, expected) < 1e-4
+    learn.export()
+    assert load_learner("export.pkl").predict("red")[2] == pytest.approx(plain.predict("red")[2], abs=1e-6)

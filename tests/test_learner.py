@@ -23,7 +23,7 @@ def step_sizes(learn, lr):
 
 
 @pytest.mark.parametrize(
-    "lr, expected", [(0.01, [0.01, 0.01, 0.01, 0.1]), (slice(0.001, 1.0), [0.001, 0.01, 0.1, 1.0])]
+    "lr, expected", [(0.01, [0.01, 0.01, 0.01, 0.03]), (slice(0.001, 1.0), [0.001, 0.01, 0.1, 1.0])]
 )
 def test_rates(arch, lr, expected):
     learn = make_learner(arch, make_df(4, 1), opt_func=SGD, max_grad_norm=None)
