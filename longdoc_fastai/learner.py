@@ -44,7 +44,7 @@ from .storage import save_folder
 from .targets import check_targets, target_kind
 from .thresholds import FitThreshold
 
-# %% ../nbs/70_learner.ipynb #a1ee8c2a
+# %% ../nbs/70_learner.ipynb #17b70339
 _HEAD_STEPS, _MOST_HEAD_EPOCHS = 600, 30
 
 
@@ -131,12 +131,9 @@ class LongDocLearner(RecoveringLearner):
 
     def _settle_head(self, **kwargs: Any) -> None:
         self._check_batches()
-        self.freeze()
-        # A chunk pool with weights changes the vectors, so that each epoch would cost a pass of the encoder.
-        can_cache = not list(self.model.chunk_pool.parameters())
-        epochs = min(math.ceil(_HEAD_STEPS / len(self.dls.train)), _MOST_HEAD_EPOCHS) if can_cache else 1
-        rates = [0.0] * (len(self.opt.hypers) - 1) + [rate_alone(self.model.head) if can_cache else 1e-3]
+        epochs = min(math.ceil(_HEAD_STEPS / len(self.dls.train)), _MOST_HEAD_EPOCHS)
         with self.model.caching_vectors():
+            rates = [0.0] * (len(self.opt.hypers) - 1) + [rate_alone(self.model.head)]
             self.fit_one_cycle(epochs, np.array(rates), **kwargs)
 
     def fine_tune(
@@ -155,12 +152,15 @@ class LongDocLearner(RecoveringLearner):
             raise ValueError(
                 f"lr_mult spreads a single rate over the layers, but base_lr is {rates!r}. Give one of them."
             )
-        if freeze_epochs is None:
-            self._settle_head(**kwargs)
-        elif freeze_epochs:
+        if freeze_epochs != 0:
             self.freeze()
-            self.fit_one_cycle(freeze_epochs, rates, pct_start=0.99, **kwargs)
+            if freeze_epochs is None and self.model.has_fixed_vectors:
+                self._settle_head(**kwargs)
+            else:
+                self.fit_one_cycle(freeze_epochs or 1, rates, pct_start=0.99, **kwargs)
         self.unfreeze()
+        if not epochs:
+            return
         if lr_mult != 1:
             top = len(self.opt.hypers) - 2
             below = [rates / lr_mult ** ((top - group) / max(top, 1)) for group in range(top + 1)]
@@ -207,7 +207,7 @@ class LongDocLearner(RecoveringLearner):
         with self.lock:
             self.write_once(folder, lambda: save_folder(self, folder))
 
-# %% ../nbs/70_learner.ipynb #948ff8fe
+# %% ../nbs/70_learner.ipynb #7272fffd
 def longdoc_learner(
     dls: DataLoaders,  # Built on a `ChunkedTextBlock`, whose `arch` is the encoder
     pool: str | nn.Module | None = None,  # From a document's chunk vectors to its scores: a name or your own module
@@ -220,7 +220,7 @@ def longdoc_learner(
     checkpoint_layers: bool = False,  # The encoder's own layer checkpointing, for a chunk too big for the device
     cache_vectors: bool = False,  # While the encoder is frozen, encode each chunk once, without dropout
     n_out: int | None = None,  # The number of outputs, if the target block doesn't say
-    head_lr_mult: float = 3,  # How many times faster the head trains, when one rate is given
+    head_lr_mult: float = 30,  # How many times faster the head trains, when one rate is given
     max_grad_norm: float | None = 1.0,  # `None` turns clipping off
     **kwargs: Any,  # For `Learner`
 ) -> LongDocLearner:

@@ -29,7 +29,7 @@ from .vectors import VectorCache
 
 T = TypeVar("T")
 
-# %% ../nbs/37_model.ipynb #c2138937
+# %% ../nbs/37_model.ipynb #597b542b
 #: Runs an encoding function on chunks in its own way, given the length of each. `split_docs` spreads them over ranks.
 Spread = Callable[[Callable[[Tensor], Tensor], Tensor, list[int]], Tensor]
 
@@ -99,7 +99,7 @@ class ChunkedClassifier(nn.Module):
         encode = partial(self._two_passes, parameters=parameters)
         if self.vector_cache is None:
             return encode(chunks)
-        if not any(parameter.requires_grad for parameter in parameters):
+        if self.has_fixed_vectors:
             return self.vector_cache.lookup(partial(self._without_dropout, encode), chunks, parameters)
         if torch.is_grad_enabled():
             self.vector_cache.clear()  # the weights are about to change
@@ -129,6 +129,11 @@ class ChunkedClassifier(nn.Module):
         states = self.encoder(**inputs)[0]
         with torch.autocast(chunks.device.type, enabled=False):
             return self.chunk_pool(states.float(), mask)
+
+    @property
+    def has_fixed_vectors(self) -> bool:
+        "Whether all that makes the chunks' vectors is frozen."
+        return not any(p.requires_grad for part in (self.encoder, self.chunk_pool) for p in part.parameters())
 
     @contextmanager
     def caching_vectors(self) -> Iterator[None]:

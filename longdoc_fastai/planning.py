@@ -106,7 +106,7 @@ def _shortened(chunker: Chunker, batch: list[Document], most_tokens: int) -> Ten
     chunks[(chunks != PAD).sum(dim=1).cumsum(dim=0) > most_tokens] = PAD
     return x
 
-# %% ../nbs/56_planning.ipynb #d2d40fa3
+# %% ../nbs/56_planning.ipynb #f7d7c539
 class _Probe:
     "Training steps that change nothing, and their times."
 
@@ -157,10 +157,20 @@ def _state_bytes(state: Any) -> int:
     return state.nbytes if isinstance(state, Tensor) else 0
 
 
+def _memory_parts(probe: _Probe, before: int, peak: int, has_replay: bool) -> dict[str, float]:
+    weights = sum(p.nbytes for p in probe.model.parameters())
+    gradients = sum(p.nbytes for p in probe.trainable) * (2 if has_replay else 1)  # which adds its part to the total
+    optimizer, own = _state_bytes(probe.optimizer.state_dict()["state"]), probe.learn.opt
+    own_state = _state_bytes(own.state_dict()["state"]) if own else 0  # in memory already, and reused
+    sizes = {"weights": weights, "gradients": gradients, "optimizer": optimizer, "other": before - weights - own_state}
+    sizes["activations"] = peak - before - gradients - optimizer
+    return {f"{part}_mb": max(size, 0) / MB for part, size in sizes.items()}
+
+
 def _measure(learn: Learner, chunker: Chunker, device: torch.device) -> dict[str, float]:
     model, budget = learn.model, learn.model.token_budget
     train, valid = _batches_of(learn.dls.train), _batches_of(learn.dls.valid)
-    replays = any(p.requires_grad for part in (model.encoder, model.chunk_pool) for p in part.parameters())
+    replays = not model.has_fixed_vectors
 
     def work_of(lengths: Sequence[Sequence[int]], training: bool = True) -> tuple[int, int]:
         share = model.backprop_frac if training and replays else 1
@@ -184,12 +194,7 @@ def _measure(learn: Learner, chunker: Chunker, device: torch.device) -> dict[str
     in_step, extra = work_of([_lengths(chunker, batch) for batch in train])
     seconds = both_passes * in_step + first_pass * extra + len(train) * median(optimizer for _, optimizer in steps)
     seconds += inference * work_of([_lengths(chunker, batch) for batch in valid], training=False)[0]
-    weights, optimizer = sum(p.nbytes for p in model.parameters()), _state_bytes(probe.optimizer.state_dict()["state"])
-    gradients = sum(p.nbytes for p in probe.trainable) * (2 if extra else 1)  # a replay adds its part to the total
-    own_state = _state_bytes(learn.opt.state_dict()["state"]) if learn.opt else 0  # in memory already, and reused
-    sizes = {"weights": weights, "gradients": gradients, "optimizer": optimizer, "other": before - weights - own_state}
-    sizes["activations"] = peak.bytes - before - gradients - optimizer
-    return {f"{part}_mb": max(size, 0) / MB for part, size in sizes.items()} | {"epoch_seconds": seconds}
+    return _memory_parts(probe, before, peak.bytes, has_replay=extra > 0) | {"epoch_seconds": seconds}
 
 
 def plan_fit(learn: Learner) -> Plan:

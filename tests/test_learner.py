@@ -23,7 +23,7 @@ def step_sizes(learn, lr):
 
 
 @pytest.mark.parametrize(
-    "lr, expected", [(0.01, [0.01, 0.01, 0.01, 0.03]), (slice(0.001, 1.0), [0.001, 0.01, 0.1, 1.0])]
+    "lr, expected", [(0.01, [0.01, 0.01, 0.01, 0.3]), (slice(0.001, 1.0), [0.001, 0.01, 0.1, 1.0])]
 )
 def test_rates(arch, lr, expected):
     learn = make_learner(arch, make_df(4, 1), opt_func=SGD, max_grad_norm=None)
@@ -62,6 +62,12 @@ def test_the_head_settles_on_one_pass_of_the_encoder(arch, chunk_pool, n_epochs)
     n_encoded = sum(len(ids) for ids, _, with_graph in calls if chunk_pool == "mean" or not with_graph)
     assert len(epochs) == n_epochs and 0 < n_encoded <= learn.predict_df(make_df()).n_chunks.sum()
     assert torch.equal(weights(learn.model.encoder), before) and learn.model.vector_cache is None
+
+
+def test_the_heads_own_rate_never_reaches_the_encoder(arch):
+    learn = make_learner(arch, splitter=lambda model: [list(model.parameters())])
+    learn.fine_tune(0)
+    assert len(learn.recorder.values) == 1 and max(learn.recorder.lrs) <= learn.lr
 
 
 def test_the_default_head_follows_the_target(arch):
