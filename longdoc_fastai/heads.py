@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['HEADS', 'MeanHead', 'MaxHead', 'AttentionHead', 'LabelAttentionHead', 'LogSumExpHead', 'LSTMHead', 'TransformerHead',
-           'rate_alone', 'Rescaled']
+           'Rescaled', 'rate_alone']
 
 # %% ../nbs/36_heads.ipynb #7633d7bb
 import torch
@@ -123,11 +123,6 @@ HEADS: dict[str, type[nn.Module]] = {
     "transformer": TransformerHead,
 }
 
-# %% ../nbs/36_heads.ipynb #8ee06394
-def rate_alone(head: nn.Module) -> float:
-    "The peak learning rate for `head` on a frozen encoder."
-    return 3e-2 if any(isinstance(part, MeanHead) for part in head.modules()) else 3e-3
-
 # %% ../nbs/36_heads.ipynb #717111b3
 class Rescaled(nn.Module):
     "A head whose outputs are spread like `targets [documents, outputs]`."
@@ -143,3 +138,11 @@ class Rescaled(nn.Module):
 
     def forward(self, vectors: Tensor, mask: Tensor) -> Tensor:
         return self.head(vectors, mask) * self.std + self.mean
+
+# %% ../nbs/36_heads.ipynb #c083394a
+_RATES_ALONE: dict[type, float] = {MeanHead: 3e-2, LogSumExpHead: 1e-2}
+
+
+def rate_alone(head: nn.Module) -> float:
+    "The peak learning rate for `head` on a frozen encoder."
+    return _RATES_ALONE.get(type(head.head if isinstance(head, Rescaled) else head), 3e-3)
