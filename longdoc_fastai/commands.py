@@ -55,7 +55,7 @@ def _as_position(column: Any) -> Any:
         return list(map(_as_position, column))
     return int(column) if column.isdecimal() else column
 
-# %% ../nbs/83_commands.ipynb #af37e32e
+# %% ../nbs/83_commands.ipynb #6fc4e862
 def make_learner(source: Path, seed: int = 0, precision: str = "fp32", **options: Any) -> LongDocLearner:
     "A learner on `source`. Each of `options` goes to `longdoc_learner` if it takes that, or else to the data."
     set_seed(seed)
@@ -84,6 +84,8 @@ def train(
     checkpoint = out.absolute() / "resume.ckpt"
     with learn.distrib_ctx(split_docs=split_docs):
         learn.fine_tune(epochs, lr, freeze_epochs, cbs=[ResumeCallback(checkpoint, checkpoint_every)])
+        if not all(parameter.isfinite().all() for parameter in learn.model.parameters()):
+            raise ValueError(f"Training has diverged, and no model was saved. Remove {checkpoint}, and lower --lr.")
         learn.save_pretrained(out)
     if rank_distrib() == 0:
         remove_partial_files(checkpoint, older_than_seconds=0)

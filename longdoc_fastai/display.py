@@ -56,7 +56,7 @@ def _strip(chunks: pd.DataFrame, shown: pd.DataFrame) -> str:
         f'<rect y="{axis - 0.5:.1f}" width="100%" height="1" fill="{_GREY}"/>{"".join(shapes)}</g></svg>'
     )
 
-# %% ../nbs/61_display.ipynb #203ba4e5
+# %% ../nbs/61_display.ipynb #233bc292
 def strongest(chunks: pd.DataFrame) -> pd.DataFrame:
     "The rows of `chunks` that are worth showing."
     ranked = chunks.sort_values("score", ascending=False, kind="stable")
@@ -85,7 +85,6 @@ def explanation_html(
     chunks: pd.DataFrame,  # With `start`, `end` and `score`, and `section` if there are several
     heading: str,
     note: str,
-    directions: tuple[str, str],  # The words for a positive and for a negative effect
 ) -> str:
     "An element that shows `chunks` within the document."
     section = chunks["section"] if "section" in chunks else pd.Series(0, chunks.index)
@@ -102,8 +101,8 @@ def explanation_html(
         f'<div style="font-size:1.35em;font-weight:600;overflow-wrap:anywhere">{escaped(heading)}</div>'
         f'<div style="opacity:.75">{escaped(note)}</div>{_strip(chunks, shown)}'
         '<div style="display:flex;justify-content:space-between;gap:1em;font-size:.9em"><span>start</span><span>'
-        f'<span style="color:{_BLUE}">▲</span> {escaped(directions[0])}&emsp;'
-        f'<span style="color:{_ORANGE}">▼</span> {escaped(directions[1])}</span><span>end</span></div>'
+        f'<span style="color:{_BLUE}">▲</span> raises it&emsp;'
+        f'<span style="color:{_ORANGE}">▼</span> lowers it</span><span>end</span></div>'
         f"{''.join(passages) or '<p>Leaving out any one chunk changes nothing.</p>'}</div>"
     )
 

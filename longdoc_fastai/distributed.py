@@ -33,7 +33,7 @@ from .ranks import Ranks, first_rank_writes, join_ranks
 from .saving import replaced, stripped
 from .trainer import GlobalBatch, ShareWork
 
-# %% ../nbs/46_distributed.ipynb #f3e0da5f
+# %% ../nbs/46_distributed.ipynb #eeab4ea4
 class _OwnSmoothLoss(AvgSmoothLoss):
     "fastai's smoothed loss, without its gather: the loss is that of the global batch already."
 
@@ -135,10 +135,13 @@ class EqualizedLearner(Learner):
         with self.alone():
             return super().predict(*args, **kwargs)
 
+    def own_share(self, dl: Any) -> Any:
+        "This rank's part of `dl`, which has a batch for each global one."
+        return self._sharing.shard(dl) if self._sharing else dl
+
     def lr_find(self, *args: Any, **kwargs: Any) -> Any:
-        train = self._sharing.shard(self.dls.train) if self._sharing else self.dls.train
         # It works out its number of epochs from the loader's length.
-        with replaced(self.dls, loaders=[train, *self.dls.loaders[1:]]):
+        with replaced(self.dls, loaders=[self.own_share(self.dls.train), *self.dls.loaders[1:]]):
             return super().lr_find(*args, **kwargs)
 
     def on_one_rank(self, purpose: str, action: Callable[[], Any]) -> Any:

@@ -25,7 +25,7 @@ from .items import report_dropped
 from .prediction import activated, batch_of, predicting, read_texts
 from .targets import output_names, target_kind
 
-# %% ../nbs/62_explanation.ipynb #8c695df7
+# %% ../nbs/62_explanation.ipynb #8f74a8bb
 @dataclass(frozen=True, repr=False, eq=False)
 class Explanation:
     "The effect of each chunk of one document on one label. It displays itself."
@@ -49,7 +49,8 @@ class Explanation:
     def _note(self) -> str:
         measure = "the log-odds of this label" if self.is_probability else "this number"
         return (
-            f"{len(self.chunks):,} chunk{'s' * (len(self.chunks) > 1)}. A score is what the chunk adds to {measure}."
+            f"{len(self.chunks):,} chunk{'s' * (len(self.chunks) > 1)}. "
+            + f"A score is how far {measure} would fall without the chunk."
             + " The text and its positions are those after cleaning." * self.is_cleaned
             + f" max_chunks left {self.dropped_tokens:,} tokens unread." * bool(self.dropped_tokens)
         )
@@ -60,8 +61,7 @@ class Explanation:
         return "\n".join([self._heading, self._note, *lines])
 
     def _repr_html_(self) -> str:
-        directions = ("for", "against") if self.is_probability else ("raises it", "lowers it")
-        return explanation_html(sections_of(self.text), self.chunks, self._heading, self._note, directions)
+        return explanation_html(sections_of(self.text), self.chunks, self._heading, self._note)
 
     def save(self, path: str | Path) -> None:
         "Write it as one self-contained HTML page."

@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['LongDocLearner', 'longdoc_learner']
 
-# %% ../nbs/70_learner.ipynb #e30f307b
-import math
+# %% ../nbs/70_learner.ipynb #baa9b9c2
 import threading
 from collections.abc import Hashable, Mapping, Sequence
 from copy import deepcopy
@@ -15,7 +14,6 @@ from numbers import Real
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pandas as pd
 import torch
 from fastai.callback.training import GradientClip
@@ -31,7 +29,7 @@ from .budget import MemoryEstimate, check_budget, choose_budget
 from .checks import check_count, check_options
 from .devices import parse_size, rank_device
 from .explanation import Explanation, explain_document
-from .heads import Rescaled, rate_alone
+from .heads import Rescaled
 from .lengths import LengthReport, measure_lengths
 from .losses import with_decoding
 from .model import ChunkedClassifier, check_model_options
@@ -39,15 +37,13 @@ from .optimizer import FasterHead, fused_adam
 from .planning import Plan, plan_fit
 from .prediction import prediction_table
 from .recovery import Recovery
+from .settling import settle_head
 from .step import RecoveringLearner
 from .storage import save_folder
 from .targets import check_targets, target_kind
 from .thresholds import FitThreshold
 
-# %% ../nbs/70_learner.ipynb #17b70339
-_HEAD_STEPS, _MOST_HEAD_EPOCHS = 600, 30
-
-
+# %% ../nbs/70_learner.ipynb #302bc0ae
 class LongDocLearner(RecoveringLearner):
     "A `Learner` for a `ChunkedClassifier`."
 
@@ -129,13 +125,6 @@ class LongDocLearner(RecoveringLearner):
         self._check_batches()
         super().fit(*args, **kwargs)
 
-    def _settle_head(self, **kwargs: Any) -> None:
-        self._check_batches()
-        epochs = min(math.ceil(_HEAD_STEPS / len(self.dls.train)), _MOST_HEAD_EPOCHS)
-        with self.model.caching_vectors():
-            rates = [0.0] * (len(self.opt.hypers) - 1) + [rate_alone(self.model.head)]
-            self.fit_one_cycle(epochs, np.array(rates), **kwargs)
-
     def fine_tune(
         self,
         epochs: int,  # Of training the whole model
@@ -152,10 +141,11 @@ class LongDocLearner(RecoveringLearner):
             raise ValueError(
                 f"lr_mult spreads a single rate over the layers, but base_lr is {rates!r}. Give one of them."
             )
+        self._check_batches()
         if freeze_epochs != 0:
             self.freeze()
             if freeze_epochs is None and self.model.has_fixed_vectors:
-                self._settle_head(**kwargs)
+                settle_head(self, **kwargs)
             else:
                 self.fit_one_cycle(freeze_epochs or 1, rates, pct_start=0.99, **kwargs)
         self.unfreeze()

@@ -51,7 +51,7 @@ def _stand_ins(settings: dict[str, Any]) -> pd.DataFrame:
         cells = labels[-2:] if target["kind"] == "single" else [labels[-1:]] * 2
     return pd.DataFrame({settings["text_col"]: ["", ""]} | dict.fromkeys(columns, cells))
 
-# %% ../nbs/71_loading.ipynb #5357cb33
+# %% ../nbs/71_loading.ipynb #c979b66e
 def _own_part(folder: Path, option: str, saved: Any, given: Any, example: str) -> Any:
     if isinstance(saved, dict) and given is None:
         raise ValueError(
@@ -85,7 +85,7 @@ def load_longdoc(
     pool: nn.Module | None = None,  # Your own head, if the model has one; it gets the saved weights
     clean: Callable[[str], str] | None = None,  # Your own `clean`, if the model has one
     max_chars: int | None = None,  # Another limit on one document's length
-    **kwargs: Any,  # For `longdoc_learner`, such as `metrics`
+    **kwargs: Any,  # For `longdoc_learner`; and with a DataFrame, `valid_col`, `valid_pct`, `seed` and `bs`
 ) -> LongDocLearner:
     "The learner that was saved in `dir`. It needs no network."
     folder = Path(dir).expanduser()
@@ -102,7 +102,9 @@ def load_longdoc(
         if device is not None:
             dls.to(device)
     elif dls is not None:
-        dls = ChunkedTextDataLoaders.from_df(dls, valid_col="is_valid" if "is_valid" in dls else None, **options)
+        options |= {"valid_col": "is_valid" if "is_valid" in dls and "valid_pct" not in kwargs else None}
+        options |= {name: kwargs.pop(name) for name in ("valid_col", "valid_pct", "seed", "bs") if name in kwargs}
+        dls = ChunkedTextDataLoaders.from_df(dls, **options)
 
     learn = _with_weights(folder, settings, stand_ins, pool, kwargs)
     learn.dls = stand_ins.new_empty() if dls is None else dls

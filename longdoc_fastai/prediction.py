@@ -83,7 +83,7 @@ def _batches(
     if batch:
         yield batch
 
-# %% ../nbs/55_prediction.ipynb #a3f6a33b
+# %% ../nbs/55_prediction.ipynb #74ce6416
 def autocast_of(learn: Learner, device: torch.device) -> torch.autocast:
     "The precision that `to_fp16` or `to_bf16` asked for, which fastai applies on CUDA only."
     mode = getattr(getattr(learn, "mixed_precision", None), "amp_mode", None) if device.type == "cuda" else None
@@ -106,6 +106,8 @@ def batch_of(chunker: Chunker, documents: list[Document]) -> Tensor:
 
 def activated(learn: Learner, scores: Tensor) -> Tensor:
     "Probabilities, or a regression's numbers."
+    if scores.isnan().any():
+        raise ValueError("The model's scores are NaN, so its training has diverged. Train again at a lower rate.")
     return learn.loss_func.activation(scores) if hasattr(learn.loss_func, "activation") else scores
 
 

@@ -72,7 +72,7 @@ class _Termination:
             self.is_listening = False
             signal.signal(signal.SIGTERM, self.earlier)
 
-# %% ../nbs/73_resume.ipynb #58e7c643
+# %% ../nbs/73_resume.ipynb #0d3e2d84
 class ResumeCallback(Callback):
     "Saves a run at intervals, on SIGTERM and after each fit, and continues it if the checkpoint is there."
 
@@ -141,7 +141,7 @@ class ResumeCallback(Callback):
             self.learn.logger(row)
         self._resumed = {"counters": checkpoint["counters"], **checkpoint["chance"][self._rank]}
         if checkpoint["position"] is None:
-            self._say(f"{self.checkpoint_file} holds the end of this fit, which was loaded. Remove it to train anew.")
+            self._say(f"This fit is finished, and was loaded from {self.checkpoint_file}. Any later one goes on.")
             self._arrive()
             self._was_cut_short, self._has_caught_up = False, True
             raise CancelFitException

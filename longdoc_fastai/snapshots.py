@@ -40,7 +40,7 @@ def plain(value: Any) -> Any:
         return (tuple if isinstance(value, tuple) else list)(map(plain, value))
     return value
 
-# %% ../nbs/72_snapshots.ipynb #a677e8a2
+# %% ../nbs/72_snapshots.ipynb #937c3c3b
 def _data_facts(learn: Learner) -> Iterator[tuple[str, Any]]:
     for name, dl in zip(("training", "validation"), learn.dls.loaders, strict=False):
         yield f"number of {name} rows", len(dl.dataset)
@@ -55,6 +55,11 @@ def _schedules(learn: Learner) -> dict[str, Any]:
         hypers |= {name: [at(i / 7) for i in range(8)] for name, at in scheduler.scheds.items()}
     # The last digits of a cosine vary from machine to machine.
     return {f"schedule of {name}": [f"{x:.4g}" for x in np.hstack(values)] for name, values in hypers.items()}
+
+
+def _loss_weights(loss: Any) -> list[Any]:
+    inner = getattr(loss, "loss", getattr(loss, "func", loss))
+    return [getattr(inner, name, None) for name in ("weight", "pos_weight", "label_smoothing", "gamma", "eps")]
 
 
 def fit_settings(learn: Learner) -> dict[str, Any]:
@@ -77,6 +82,7 @@ def fit_settings(learn: Learner) -> dict[str, Any]:
         "number of ranks": learn.ranks.world if learn.ranks else 1,
         "split_docs": bool(learn.ranks and learn.share_work.split_docs),
         "loss": type(getattr(learn.loss_func, "loss", learn.loss_func)).__name__,
+        "loss's weights": fingerprint(_loss_weights(learn.loss_func)),
         "optimizer": getattr(optimizer, "__name__", type(optimizer).__name__),
         "epochs": learn.n_epoch,
         "number of trained parameters": sum(p.numel() for p in model.parameters() if p.requires_grad),

@@ -38,7 +38,7 @@ def training_data(source: Path, **options: Any) -> DataLoaders:
         return ChunkedTextDataLoaders.from_folder(source, **options)
     return ChunkedTextDataLoaders.from_csv(source, **options)
 
-# %% ../nbs/81_sources.ipynb #dee0a903
+# %% ../nbs/81_sources.ipynb #402ddac0
 TEXT: Any = -1  # the name of the documents' column, which no id column has
 
 
@@ -58,6 +58,8 @@ def _rows(table: Table, id_col: Hashable | None) -> Iterator[dict[Hashable, Any]
             names = [column_in(row, id_col, table)] if id_col is not None else ["id"] * ("id" in row)
             if names and names[0] not in row:
                 raise ValueError(f"{table.path} has no column {id_col!r}, only {list(row)[:20]}. Check --id-col.")
+        if not names and "id" in row:
+            raise ValueError(f"Only some records of {table.path} have an id. Give the first one too, even if null.")
         yield {str(name): row.get(name) for name in names} | {TEXT: text}
 
 
@@ -84,7 +86,10 @@ def stream_documents(
     if _is_folder(source, options) or is_document:
         rows = _files(source, max_chars, **options)
     else:
-        text_col = options.pop("text_col", 0 if options.get("header", "infer") is None else trained_on)
+        has_header = options.get("header", "infer") is not None
+        if has_header == isinstance(trained_on, int):  # a position means nothing among names, nor a name without any
+            trained_on = "text" if has_header else 0
+        text_col = options.pop("text_col", trained_on)
         id_col = options.pop("id_col", None)
         wanted = "id" if id_col is None else id_col
         rows = _rows(

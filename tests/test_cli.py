@@ -157,6 +157,32 @@ def test_a_failed_prediction_leaves_the_earlier_file(model):
     assert Path("out.csv").read_text() == "earlier" and sorted(os.listdir()) == ["new.csv", "out.csv"]
 
 
+def test_a_model_trained_without_a_header_reads_the_right_column(arch):
+    make_df()[["label", "text"]].to_csv("bare.csv", header=False, index=False)
+    make_df()[["text", "label"]].to_csv("named.csv", index=False)
+    longdoc("train", "bare.csv", "--out", "model", *small(arch), "--no-header", "--text-col", 1, "--label-col", 0)
+    for source in (["bare.csv", "--no-header"], ["named.csv"]):
+        rows = csv.DictReader(longdoc("predict", "model", *source).stdout.splitlines())
+        assert [int(row["n_tokens"]) for row in rows] == make_df().text.str.split().str.len().tolist()
+    assert "no column 'text'" in longdoc("predict", "model", "bare.csv", fails=True).stderr
+
+
+def test_a_diverged_model_is_neither_saved_nor_believed(arch):
+    make_df().to_csv("data.csv")
+    assert "diverged" in longdoc("train", "data.csv", "--out", "new", *small(arch), "--lr", 1e12, fails=True).stderr
+    assert not Path("new/longdoc.json").exists()
+    learn = make_learner(arch)
+    learn.fit(3, 1e12)
+    for method in (learn.predict_df, learn.explain):
+        with pytest.raises(ValueError, match="diverged"):
+            method("red")
+
+
+def test_ids_that_start_late_are_not_lost_silently(model):
+    Path("new.jsonl").write_text('{"text": "red"}\n{"id": 7, "text": "red"}\n')
+    assert "have an id" in longdoc("predict", model, "new.jsonl", fails=True).stderr
+
+
 def test_plan_and_explain(arch, model):
     make_df().to_csv("data.csv")
     assert "Peak memory" in longdoc("plan", "data.csv", "--arch", arch, "--chunk-len", 16).stdout

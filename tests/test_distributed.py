@@ -151,6 +151,17 @@ def test_split_docs_shares_the_chunks_of_a_document(arch):
     assert run_ranks(2, work_done, arch, [40, 2], 1, True) == [([1, 1], 21), ([1, 1], 21)]
 
 
+def settle(world, arch):
+    learn = make_learner(arch, make_df(100, 4, longest=9), {"bs": 2 // world})
+    with learn.distrib_ctx():
+        learn.fine_tune(0)
+    return {"weights": weights(learn.model), "epochs": len(learn.recorder.values)}
+
+
+def test_the_head_settles_for_as_many_global_batches(arch):
+    assert assert_same_as_one_process(2, settle, arch)["epochs"] == 12
+
+
 def course(world, arch):
     os.chdir(Path(str(world)).resolve())
     df = make_df(11, 5)

@@ -8,7 +8,8 @@ import pandas as pd
 import pytest
 import torch
 from fastai.data.block import RegressionBlock
-from fastai.metrics import RocAucBinary, accuracy
+from fastai.metrics import F1Score, RocAucBinary, accuracy
+from fastai.text.data import SortedDL
 from fastai.torch_core import set_seed
 from helpers import TINY_BERT, make_df, make_learner, quiet, record_encoder_calls, words
 from hypothesis import given, settings
@@ -184,3 +185,12 @@ def test_a_length_report_for_each_kind_of_target(arch, kind, metric):
     assert learn.length_report().by_reading.loss["all"] == pytest.approx(learn.validate()[0], rel=1e-5)
     with pytest.raises(ValueError, match="needs labels"):
         learn.length_report(learn.dls.test_dl(df))
+
+
+def test_a_length_report_with_a_sorting_loader_and_metrics_of_one_name(arch):
+    learn = make_learner(arch, make_df(12, 24), metrics=[F1Score(average="macro"), F1Score(average="micro")])
+    lengths = [-len(x) for x, _ in learn.dls.valid_ds]
+    sorting = SortedDL(learn.dls.valid_ds, res=lengths, val_res=lengths, bs=4, num_workers=0)
+    found = learn.length_report(sorting).by_length
+    pd.testing.assert_frame_equal(found, learn.length_report().by_length, atol=1e-5)
+    assert found.columns.tolist() == ["documents", "f1_score", "f1_score (2)", "loss"]

@@ -10,7 +10,16 @@ import pytest
 import torch
 from helpers import flat, make_df, make_learner, record_encoder_calls, save_small_encoder, weights
 
-from longdoc_fastai import SGD, Callback, CSVLogger, F1Score, accuracy, load_learner
+from longdoc_fastai import (
+    SGD,
+    Callback,
+    CSVLogger,
+    F1Score,
+    GradientAccumulation,
+    SaveModelCallback,
+    accuracy,
+    load_learner,
+)
 
 
 def step_sizes(learn, lr):
@@ -62,6 +71,14 @@ def test_the_head_settles_on_one_pass_of_the_encoder(arch, chunk_pool, n_epochs)
     n_encoded = sum(len(ids) for ids, _, with_graph in calls if chunk_pool == "mean" or not with_graph)
     assert len(epochs) == n_epochs and 0 < n_encoded <= learn.predict_df(make_df()).n_chunks.sum()
     assert torch.equal(weights(learn.model.encoder), before) and learn.model.vector_cache is None
+
+
+def test_trackers_and_accumulation_sit_the_settling_out(arch):
+    plain, learn = make_learner(arch), make_learner(arch, cbs=GradientAccumulation(64))
+    plain.fine_tune(0)
+    learn.fine_tune(0, cbs=SaveModelCallback(every_epoch=True))
+    assert torch.equal(weights(learn.model), weights(plain.model))
+    assert hasattr(learn, "gradient_accumulation") and not Path("models").exists()
 
 
 def test_the_heads_own_rate_never_reaches_the_encoder(arch):

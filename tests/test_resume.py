@@ -12,6 +12,7 @@ from fastai.callback.progress import CSVLogger
 from fastai.callback.tracker import EarlyStoppingCallback
 from fastai.callback.training import GradientAccumulation
 from fastai.learner import load_learner
+from fastai.losses import CrossEntropyLossFlat
 from fastai.metrics import accuracy
 from fastai.optimizer import OptimWrapper
 from fastai.torch_core import rank_distrib
@@ -138,6 +139,7 @@ def test_in_a_notebook_with_the_same_learner_and_a_pytorch_optimizer(arch):
         ({"data": {"bs": 3}}, (1, 1e-3), r"in: bs \(then 4, now 3\)\."),
         ({"df": make_df().replace({"text": {make_df().text[1]: "w1"}})}, (1, 1e-3), "in: training texts"),
         ({"df": make_df().assign(label=make_df().label[::-1].tolist())}, (1, 1e-3), "training labels"),
+        ({"loss_func": CrossEntropyLossFlat(weight=torch.tensor([1.0, 5.0]))}, (1, 1e-3), "in: loss's weights"),
         ({"pool": "max"}, (1, 1e-3), "now 'MaxHead'"),
         ({}, (2, 1e-3), r"epochs \(then 1, now 2\)"),
         ({}, (1, 2e-3), "in: schedule of lr"),

@@ -112,6 +112,13 @@ def test_a_loaded_model_predicts_and_trains_on(arch, kind):
     assert_same_table(load_longdoc("model").predict_df(TEXTS), loaded.predict_df(TEXTS))
 
 
+def test_a_table_for_a_loaded_model_takes_a_split(arch):
+    make_learner(arch).save_pretrained("model")
+    dls = load_longdoc("model", make_df(), valid_pct=0.5, seed=3, bs=2).dls
+    expected = make_dls(arch, valid_col=None, valid_pct=0.5, seed=3)
+    assert dls.bs == 2 and dls.valid.items.index.equals(expected.valid.items.index)
+
+
 def test_data_that_does_not_fit_is_refused(arch, small_encoder):
     make_learner(arch).save_pretrained("model")
     with pytest.raises(ValueError, match=r"vocab is \['red', 'green'\], but the model's is \['green', 'red'\]"):
