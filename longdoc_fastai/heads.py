@@ -4,16 +4,18 @@
 
 # %% auto #0
 __all__ = ['HEADS', 'MeanHead', 'MaxHead', 'AttentionHead', 'LabelAttentionHead', 'LogSumExpHead', 'LSTMHead', 'TransformerHead',
-           'Rescaled', 'rate_alone']
+           'Rescaled']
 
-# %% ../nbs/36_heads.ipynb #7633d7bb
+# %% ../nbs/36_heads.ipynb #04d3e847
+import math
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .pooling import BiLSTM, hide_padding, masked_mean
 
-# %% ../nbs/36_heads.ipynb #b5403b4e
+# %% ../nbs/36_heads.ipynb #9a0196d5
 _HIDDEN = 128
 
 
@@ -68,6 +70,10 @@ class LogSumExpHead(nn.Module):
 
     def forward(self, vectors: Tensor, mask: Tensor) -> Tensor:
         return hide_padding(self.score(vectors), mask).logsumexp(dim=1)
+
+    def start_for(self, n_chunks: float) -> None:
+        "Start near zero on a document of `n_chunks`, instead of sure of every label."
+        self.score.get_parameter("2.bias").data -= math.log(n_chunks)
 
 # %% ../nbs/36_heads.ipynb #376d1164
 class LSTMHead(nn.Module):
@@ -138,11 +144,3 @@ class Rescaled(nn.Module):
 
     def forward(self, vectors: Tensor, mask: Tensor) -> Tensor:
         return self.head(vectors, mask) * self.std + self.mean
-
-# %% ../nbs/36_heads.ipynb #c083394a
-_RATES_ALONE: dict[type, float] = {MeanHead: 3e-2, LogSumExpHead: 1e-2}
-
-
-def rate_alone(head: nn.Module) -> float:
-    "The peak learning rate for `head` on a frozen encoder."
-    return _RATES_ALONE.get(type(head.head if isinstance(head, Rescaled) else head), 3e-3)

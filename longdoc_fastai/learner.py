@@ -5,13 +5,14 @@
 # %% auto #0
 __all__ = ['LongDocLearner', 'longdoc_learner']
 
-# %% ../nbs/70_learner.ipynb #baa9b9c2
+# %% ../nbs/70_learner.ipynb #760fd923
 import threading
 from collections.abc import Hashable, Mapping, Sequence
 from copy import deepcopy
 from inspect import signature
 from numbers import Real
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import pandas as pd
@@ -29,7 +30,7 @@ from .budget import MemoryEstimate, check_budget, choose_budget
 from .checks import check_count, check_options
 from .devices import parse_size, rank_device
 from .explanation import Explanation, explain_document
-from .heads import Rescaled
+from .heads import LogSumExpHead, Rescaled
 from .lengths import LengthReport, measure_lengths
 from .losses import with_decoding
 from .model import ChunkedClassifier, check_model_options
@@ -197,7 +198,18 @@ class LongDocLearner(RecoveringLearner):
         with self.lock:
             self.write_once(folder, lambda: save_folder(self, folder))
 
-# %% ../nbs/70_learner.ipynb #7272fffd
+# %% ../nbs/70_learner.ipynb #c817b522
+def _started_for(dls: DataLoaders, head: nn.Module) -> nn.Module:
+    "A new `head`, with first answers on the scale of the training targets."
+    if isinstance(head, LogSumExpHead):
+        chunker = text_input(dls.train_ds)[0].chunker
+        head.start_for(median(len(chunker.kept_spans(document)) for document in documents_of(dls.train)))
+    if target_kind(dls.train_ds) != "regression":
+        return head
+    targets = torch.stack(list(dls.train_ds.tls[-1])).as_subclass(torch.Tensor)
+    return Rescaled(head, targets.view(len(targets), -1))
+
+
 def longdoc_learner(
     dls: DataLoaders,  # Built on a `ChunkedTextBlock`, whose `arch` is the encoder
     pool: str | nn.Module | None = None,  # From a document's chunk vectors to its scores: a name or your own module
@@ -242,9 +254,8 @@ def longdoc_learner(
         estimate = MemoryEstimate(model, chunker.chunk_len, rank_device(dls.device), batch_chunks)
         token_budget = choose_budget(estimate, token_budget, max_bytes)
     model.token_budget, model.recovery = token_budget, Recovery(chunker.chunk_len)
-    if isinstance(pool, str) and kind == "regression":
-        targets = torch.stack(list(dls.train_ds.tls[-1])).as_subclass(torch.Tensor)
-        model.head = Rescaled(model.head, targets.view(len(targets), -1))
+    if isinstance(pool, str):
+        model.head = _started_for(dls, model.head)
     defaults = {"lr": 0.0256 / model.width, "train_bn": False, "splitter": ChunkedClassifier.parameter_groups}
     defaults["opt_func"] = fused_adam
     learn = LongDocLearner(dls, model, **defaults | kwargs).add_cb(FasterHead(head_lr_mult))

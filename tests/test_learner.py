@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import flat, make_df, make_learner, record_encoder_calls, save_small_encoder, weights
+from helpers import flat, make_df, make_learner, record_encoder_calls, save_small_encoder, weights, words
 
 from longdoc_fastai import (
     SGD,
@@ -85,6 +85,13 @@ def test_the_heads_own_rate_never_reaches_the_encoder(arch):
     learn = make_learner(arch, splitter=lambda model: [list(model.parameters())])
     learn.fine_tune(0)
     assert len(learn.recorder.values) == 1 and max(learn.recorder.lrs) <= learn.lr
+
+
+def test_the_soft_maximum_starts_undecided_and_its_decay_stays_in_the_first_phase(arch):
+    learn = make_learner(arch, make_df(4, 2).assign(text=words(700), label=["a;b", "b"] * 3), {"label_delim": ";"})
+    assert 0.3 < learn.predict_df(words(700)).p_a.item() < 0.7
+    learn.fine_tune(0)
+    assert [hypers["wd"] for hypers in learn.opt.hypers] == [0.01] * 4
 
 
 def test_the_default_head_follows_the_target(arch):
