@@ -25,7 +25,7 @@ def escaped(text: object) -> str:
 def _colour(score: float) -> str:
     return _BLUE if score > 0 else _ORANGE if score < 0 else _GREY
 
-# %% ../nbs/61_display.ipynb #2a9dde52
+# %% ../nbs/61_display.ipynb #d284fd98
 def _bars(chunks: pd.DataFrame, most: int = 300) -> pd.DataFrame:
     if len(chunks) <= most:
         return chunks[["left", "right", "score"]]
@@ -38,7 +38,7 @@ def _strip(chunks: pd.DataFrame, shown: pd.DataFrame) -> str:
     up, down = max(chunks.score.max(), 0), max(-chunks.score.min(), 0)
     scale = 76 / ((up + down) or 1)
     axis, shapes = 4 + up * scale if up + down else 42, []
-    for left, right, score in _bars(chunks).to_numpy():
+    for left, right, score in _bars(chunks).query("score != 0").to_numpy():
         width, height = max(92 * (right - left), 0.15), max(abs(score) * scale, 0.7)
         shapes.append(
             f'<rect x="{100 * left:.2f}%" y="{axis - height if score > 0 else axis:.1f}" width="{width:.2f}%" '
@@ -56,11 +56,12 @@ def _strip(chunks: pd.DataFrame, shown: pd.DataFrame) -> str:
         f'<rect y="{axis - 0.5:.1f}" width="100%" height="1" fill="{_GREY}"/>{"".join(shapes)}</g></svg>'
     )
 
-# %% ../nbs/61_display.ipynb #233bc292
+# %% ../nbs/61_display.ipynb #5765ecc0
 def strongest(chunks: pd.DataFrame) -> pd.DataFrame:
     "The rows of `chunks` that are worth showing."
     ranked = chunks.sort_values("score", ascending=False, kind="stable")
-    return pd.concat([ranked[ranked.score > 0].head(3), ranked[ranked.score < 0].tail(2)[::-1]])
+    least = ranked.score.abs().max() / 100
+    return pd.concat([ranked[ranked.score > least].head(3), ranked[ranked.score < -least].tail(2)[::-1]])
 
 
 def _passage(number: int, text: str, start: int, end: int, score: float, place: str, context: int = 110) -> str:

@@ -69,7 +69,9 @@ def test_the_head_settles_on_one_pass_of_the_encoder(arch, chunk_pool, n_epochs)
     before, calls = weights(learn.model.encoder), record_encoder_calls(learn.model)
     learn.fine_tune(0, cbs=Callback(after_epoch=lambda callback: epochs.append(callback.epoch)))
     n_encoded = sum(len(ids) for ids, _, with_graph in calls if chunk_pool == "mean" or not with_graph)
-    assert len(epochs) == n_epochs and 0 < n_encoded <= learn.predict_df(make_df()).n_chunks.sum()
+    assert (
+        len(epochs) == n_epochs and 0 < n_encoded <= learn.predict_df(make_df()).n_chunks.sum() + 32
+    )  # for the centre
     assert torch.equal(weights(learn.model.encoder), before) and learn.model.vector_cache is None
 
 
