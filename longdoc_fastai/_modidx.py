@@ -838,6 +838,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                    'longdoc_fastai/settling.py'),
                                          'longdoc_fastai.settling._sits_out': ('settling.html#_sits_out', 'longdoc_fastai/settling.py'),
                                          'longdoc_fastai.settling._unscaled': ('settling.html#_unscaled', 'longdoc_fastai/settling.py'),
+                                         'longdoc_fastai.settling.rate_after_settling': ( 'settling.html#rate_after_settling',
+                                                                                          'longdoc_fastai/settling.py'),
                                          'longdoc_fastai.settling.rate_and_decay': ( 'settling.html#rate_and_decay',
                                                                                      'longdoc_fastai/settling.py'),
                                          'longdoc_fastai.settling.settle_head': ('settling.html#settle_head', 'longdoc_fastai/settling.py'),

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LongDocLearner', 'longdoc_learner']
 
-# %% ../nbs/70_learner.ipynb #760fd923
+# %% ../nbs/70_learner.ipynb #381b0911
 import threading
 from collections.abc import Hashable, Mapping, Sequence
 from copy import deepcopy
@@ -38,13 +38,14 @@ from .optimizer import FasterHead, fused_adam
 from .planning import Plan, plan_fit
 from .prediction import prediction_table
 from .recovery import Recovery
-from .settling import settle_head
+from .saving import replaced
+from .settling import rate_after_settling, settle_head
 from .step import RecoveringLearner
 from .storage import save_folder
 from .targets import check_targets, target_kind
 from .thresholds import FitThreshold
 
-# %% ../nbs/70_learner.ipynb #302bc0ae
+# %% ../nbs/70_learner.ipynb #c6c51980
 class LongDocLearner(RecoveringLearner):
     "A `Learner` for a `ChunkedClassifier`."
 
@@ -129,7 +130,7 @@ class LongDocLearner(RecoveringLearner):
     def fine_tune(
         self,
         epochs: int,  # Of training the whole model
-        base_lr: float | None = None,  # The encoder's peak rate; by default `self.lr`
+        base_lr: float | None = None,  # The encoder's peak rate; by default `self.lr`, or less for a short fit
         freeze_epochs: int | None = None,  # Of training the head alone, first; by default until it has settled
         lr_mult: float = 1,  # How many times slower the embeddings train than the top layer
         pct_start: float = 0.3,
@@ -143,20 +144,23 @@ class LongDocLearner(RecoveringLearner):
                 f"lr_mult spreads a single rate over the layers, but base_lr is {rates!r}. Give one of them."
             )
         self._check_batches()
+        faster, is_settled = getattr(self, "faster_head", FasterHead(1)), False
         if freeze_epochs != 0:
             self.freeze()
-            if freeze_epochs is None and self.model.has_fixed_vectors:
+            if is_settled := freeze_epochs is None and self.model.has_fixed_vectors:
                 settle_head(self, **kwargs)
             else:
                 self.fit_one_cycle(freeze_epochs or 1, rates, pct_start=0.99, **kwargs)
         self.unfreeze()
-        if not epochs:
-            return
-        if lr_mult != 1:
-            top = len(self.opt.hypers) - 2
-            below = [rates / lr_mult ** ((top - group) / max(top, 1)) for group in range(top + 1)]
-            rates = [*below, rates * (self.faster_head.factor if hasattr(self, "faster_head") else 1)]
-        self.fit_one_cycle(epochs, rates, pct_start=pct_start, div=div, **kwargs)
+        if is_settled and base_lr is None:
+            rates = rate_after_settling(rates, epochs * len(self.own_share(self.dls.train)))
+        with replaced(faster, factor=1 if is_settled else faster.factor):
+            if lr_mult != 1:
+                top = len(self.opt.hypers) - 2
+                below = [rates / lr_mult ** ((top - group) / max(top, 1)) for group in range(top + 1)]
+                rates = [*below, rates * faster.factor]
+            if epochs:
+                self.fit_one_cycle(epochs, rates, pct_start=pct_start, div=div, **kwargs)
 
     def predict(self, item: Any, rm_type_tfms: int | None = None, with_input: bool = False) -> Any:
         "The label of one document, its index, and the probability of each label."

@@ -83,6 +83,14 @@ def test_trackers_and_accumulation_sit_the_settling_out(arch):
     assert hasattr(learn, "gradient_accumulation") and not Path("models").exists()
 
 
+@pytest.mark.parametrize("base_lr, share", [(None, 0.2), (1e-3, 1)])
+def test_a_short_second_phase_is_gentle_unless_a_rate_is_given(arch, base_lr, share):
+    learn, rates = make_learner(arch, lr=1e-3), []
+    note = Callback(before_step=lambda self: rates.append([hypers["lr"] for hypers in self.opt.hypers]))
+    learn.fine_tune(10, base_lr, cbs=note)
+    assert max(map(max, rates[-30:])) == pytest.approx(share * 1e-3, rel=0.01) and learn.faster_head.factor == 30
+
+
 def test_the_heads_own_rate_never_reaches_the_encoder(arch):
     learn = make_learner(arch, splitter=lambda model: [list(model.parameters())])
     learn.fine_tune(0)
