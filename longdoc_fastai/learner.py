@@ -45,7 +45,7 @@ from .storage import save_folder
 from .targets import check_targets, target_kind
 from .thresholds import FitThreshold
 
-# %% ../nbs/70_learner.ipynb #c6c51980
+# %% ../nbs/70_learner.ipynb #d9dd660f
 class LongDocLearner(RecoveringLearner):
     "A `Learner` for a `ChunkedClassifier`."
 
@@ -144,7 +144,8 @@ class LongDocLearner(RecoveringLearner):
                 f"lr_mult spreads a single rate over the layers, but base_lr is {rates!r}. Give one of them."
             )
         self._check_batches()
-        faster, is_settled = getattr(self, "faster_head", FasterHead(1)), False
+        faster: FasterHead = getattr(self, "faster_head", FasterHead(1))
+        is_settled = False
         if freeze_epochs != 0:
             self.freeze()
             if is_settled := freeze_epochs is None and self.model.has_fixed_vectors:

@@ -71,7 +71,7 @@ class LengthReport:
             f'src="data:image/png;base64,{base64.b64encode(picture.getvalue()).decode()}">'
         )
 
-# %% ../nbs/63_lengths.ipynb #37ee5167
+# %% ../nbs/63_lengths.ipynb #eee48899
 class _OneBatch:
     "`learn`, as if it had just scored these rows."
 
@@ -87,7 +87,7 @@ class _OneBatch:
 
 
 def _metric_values(metrics: Sequence[Metric], batch: _OneBatch) -> dict[str, float]:
-    values = {}
+    values: dict[str, float] = {}
     for metric in map(copy, metrics):
         metric.reset()
         metric.accumulate(batch)
@@ -98,7 +98,7 @@ def _metric_values(metrics: Sequence[Metric], batch: _OneBatch) -> dict[str, flo
             values[name] = np.nan
     return values
 
-# %% ../nbs/63_lengths.ipynb #e0a447d1
+# %% ../nbs/63_lengths.ipynb #213a2195
 def _length_groups(n_tokens: np.ndarray, n_groups: int) -> dict[str, np.ndarray]:
     edges = np.quantile(n_tokens, np.arange(1, n_groups) / n_groups, method="lower")
     group = np.searchsorted(edges, n_tokens)
@@ -108,8 +108,8 @@ def _length_groups(n_tokens: np.ndarray, n_groups: int) -> dict[str, np.ndarray]
 
 def _scores_by_reading(learn: Learner, dl: Any, steps: list[int]) -> tuple[Tensor, Tensor]:
     "`[steps, documents, outputs]` scores, and the targets."
-    in_order = partial(list, range(len(dl.dataset)))  # a loader may sort or draw its documents
-    dl, scores, targets = dl.new(shuffle=False, drop_last=False, get_idxs=in_order), [], []
+    in_order = list(range(len(dl.dataset)))  # a loader may sort or draw its documents
+    dl, scores, targets = dl.new(shuffle=False, drop_last=False, get_idxs=in_order.copy), [], []
     for x, *y in with_progress(dl, len(dl), "Reading") if hasattr(learn, "progress") else dl:
         if not y:
             raise ValueError("length_report needs labels. Build the loader with test_dl(df, with_labels=True).")

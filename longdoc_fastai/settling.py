@@ -43,7 +43,7 @@ def rate_and_decay(head: nn.Module) -> tuple[float, float]:
     "The peak learning rate and the weight decay for `head` on a frozen encoder."
     return _TUNED.get(type(_unscaled(head)), (3e-3, 0.01))
 
-# %% ../nbs/57_settling.ipynb #f90f70c6
+# %% ../nbs/57_settling.ipynb #3a2ca209
 class CentredSteps(Callback):
     "Trains `layers` as if `centre` were subtracted from their inputs."
 
@@ -56,14 +56,14 @@ class CentredSteps(Callback):
     def before_step(self) -> None:
         for layer in self.layers:
             self.centre = self.centre.to(layer.weight)
-            layer.bias += layer.weight @ self.centre
+            layer.bias.add_(layer.weight @ self.centre)
             if layer.weight.grad is not None and layer.bias.grad is not None:
                 layer.weight.grad -= layer.bias.grad.outer(self.centre)
 
     @torch.no_grad()
     def after_step(self) -> None:
         for layer in self.layers:
-            layer.bias -= layer.weight @ self.centre
+            layer.bias.sub_(layer.weight @ self.centre)
 
 # %% ../nbs/57_settling.ipynb #1bff65af
 _READ_THE_VECTORS = {"out", "attend.0", "score.0", "project.0"}  # in the heads of `HEADS`
