@@ -45,7 +45,7 @@ from .storage import save_folder
 from .targets import check_targets, target_kind
 from .thresholds import FitThreshold
 
-# %% ../nbs/70_learner.ipynb #d9dd660f
+# %% ../nbs/70_learner.ipynb #f0d47217
 class LongDocLearner(RecoveringLearner):
     "A `Learner` for a `ChunkedClassifier`."
 
@@ -144,7 +144,7 @@ class LongDocLearner(RecoveringLearner):
                 f"lr_mult spreads a single rate over the layers, but base_lr is {rates!r}. Give one of them."
             )
         self._check_batches()
-        faster: FasterHead = getattr(self, "faster_head", FasterHead(1))
+        faster: Any = getattr(self, "faster_head", FasterHead(1))
         is_settled = False
         if freeze_epochs != 0:
             self.freeze()
