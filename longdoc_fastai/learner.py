@@ -203,7 +203,7 @@ class LongDocLearner(RecoveringLearner):
         with self.lock:
             self.write_once(folder, lambda: save_folder(self, folder))
 
-# %% ../nbs/70_learner.ipynb #c817b522
+# %% ../nbs/70_learner.ipynb #3d7152d1
 def _started_for(dls: DataLoaders, head: nn.Module) -> nn.Module:
     "A new `head`, with first answers on the scale of the training targets."
     if isinstance(head, LogSumExpHead):
@@ -227,7 +227,7 @@ def longdoc_learner(
     checkpoint_layers: bool = False,  # The encoder's own layer checkpointing, for a chunk too big for the device
     cache_vectors: bool = False,  # While the encoder is frozen, encode each chunk once, without dropout
     n_out: int | None = None,  # The number of outputs, if the target block doesn't say
-    head_lr_mult: float = 30,  # How many times faster the head trains, when one rate is given
+    head_lr_mult: float | None = None,  # How many times faster the head trains under one rate: 30 for "mean", or 10
     max_grad_norm: float | None = 1.0,  # `None` turns clipping off
     **kwargs: Any,  # For `Learner`
 ) -> LongDocLearner:
@@ -263,6 +263,8 @@ def longdoc_learner(
         model.head = _started_for(dls, model.head)
     defaults = {"lr": 0.0256 / model.width, "train_bn": False, "splitter": ChunkedClassifier.parameter_groups}
     defaults["opt_func"] = fused_adam
+    if head_lr_mult is None:
+        head_lr_mult = 30 if pool == "mean" else 10  # a deeper head diverges sooner
     learn = LongDocLearner(dls, model, **defaults | kwargs).add_cb(FasterHead(head_lr_mult))
     if max_grad_norm is not None and not hasattr(learn, "gradient_clip"):
         learn.add_cb(GradientClip(max_grad_norm))

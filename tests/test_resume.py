@@ -113,8 +113,8 @@ def test_a_run_stopped_while_the_head_settles(arch):
 
 
 def test_a_finished_run_is_loaded_not_repeated(arch):
-    first, second = fine_tune(arch), fine_tune(arch)
-    assert first[:2] == second[:2] and second[-1] == 0 and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
+    handler, first, second = signal.getsignal(signal.SIGTERM), fine_tune(arch), fine_tune(arch)
+    assert first[:2] == second[:2] and second[-1] == 0 and signal.getsignal(signal.SIGTERM) == handler
 
 
 def test_in_a_notebook_with_the_same_learner_and_a_pytorch_optimizer(arch):

@@ -22,6 +22,7 @@ from longdoc_fastai import (
     FuncSplitter,
     GradientAccumulation,
     Interpretation,
+    L,
     Pipeline,
     RandomSplitter,
     RegressionBlock,
@@ -29,7 +30,7 @@ from longdoc_fastai import (
     Sections,
     TrainTestSplitter,
     longdoc_learner,
-    prediction,
+    progress,
     set_seed,
 )
 
@@ -59,7 +60,7 @@ def test_a_datablock_with_any_splitter(arch, splitter):
     dls = datablock(arch, splitter=splitter).dataloaders(make_df(43, 10), bs=5)
     assert sum(len(y) for dl in dls.loaders for _, y in dl) == 53
     learn = quiet(longdoc_learner(dls))
-    learn.fit_one_cycle(6, 2e-3)
+    learn.fit_one_cycle(6)
     assert [learn.predict(f"{cue} w1 w2 " * 10)[0] for cue in ("red", "green")] == ["red", "green"]
 
 
@@ -241,8 +242,8 @@ def test_bad_input_to_predict(trained):
 
 def test_predict_df_shows_progress_only_on_a_long_job(arch, monkeypatch):
     bars, trained = [], longdoc_learner(make_dls(arch))
-    monkeypatch.setattr(prediction, "progress_bar", lambda items, leave: bars.append(len(items)) or items)
-    monkeypatch.setattr(prediction, "monotonic", itertools.count(step=2).__next__)
+    monkeypatch.setattr(progress, "progress_bar", lambda items, total, leave: bars.append(total) or L(items))
+    monkeypatch.setattr(progress, "monotonic", itertools.count(step=4).__next__)
     assert len(trained.predict_df("red")) == 1 and bars == []
     assert len(trained.predict_df(TEXTS)) == 3 and bars == [2]
 
