@@ -9,6 +9,7 @@ format:
       dark: darkly
     css: styles.css
     toc: true
+    code-overflow: wrap
     grid:
       body-width: 920px
 
