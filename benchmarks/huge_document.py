@@ -32,7 +32,7 @@ if case := parser.parse_args().case:
     print(json.dumps(measure(**case)))
 else:
     print("| Tokens | Spaces | Seconds | Peak MB |\n|---|---|---|---|")
-    for n_tokens, spaces in ((100_000, True), (100_000, False), (1_000_000, True), (1_000_000, False)):
+    for n_tokens, spaces in ((100_000, True), (100_000, False), (1_000_000, True)):
         found = in_fresh_process(__file__, n_tokens=n_tokens, spaces=spaces)
         print(
             f"| {n_tokens:,} | {'yes' if spaces else 'no'} | {found['seconds']:.1f} | {found['peak']:,.0f} |",
