@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['HEADS', 'MeanHead', 'MaxHead', 'AttentionHead', 'LabelAttentionHead', 'LogSumExpHead', 'LSTMHead', 'TransformerHead',
-           'Rescaled']
+           'Rescaled', 'unscaled']
 
 # %% ../nbs/36_heads.ipynb #04d3e847
 import math
@@ -129,7 +129,7 @@ HEADS: dict[str, type[nn.Module]] = {
     "transformer": TransformerHead,
 }
 
-# %% ../nbs/36_heads.ipynb #717111b3
+# %% ../nbs/36_heads.ipynb #844cef62
 class Rescaled(nn.Module):
     "A head whose outputs are spread like `targets [documents, outputs]`."
 
@@ -144,3 +144,8 @@ class Rescaled(nn.Module):
 
     def forward(self, vectors: Tensor, mask: Tensor) -> Tensor:
         return self.head(vectors, mask) * self.std + self.mean
+
+
+def unscaled(head: nn.Module) -> nn.Module:
+    "`head`, without the `Rescaled` that may be around it."
+    return head.head if isinstance(head, Rescaled) else head

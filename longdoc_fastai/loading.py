@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['load_longdoc']
 
-# %% ../nbs/71_loading.ipynb #e13f5c8f
+# %% ../nbs/71_loading.ipynb #fb8cee37
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -22,7 +22,7 @@ from .arch import is_attention_dropout
 from .block import text_input
 from .cleaning import strip_html
 from .dataloaders import ChunkedTextDataLoaders
-from .heads import Rescaled
+from .heads import Rescaled, unscaled
 from .learner import LongDocLearner, longdoc_learner
 from .manifest import read_settings
 from .storage import CHUNKING, HEAD_FILE, new_parts
@@ -51,7 +51,7 @@ def _stand_ins(settings: dict[str, Any]) -> pd.DataFrame:
         cells = labels[-2:] if target["kind"] == "single" else [labels[-1:]] * 2
     return pd.DataFrame({settings["text_col"]: ["", ""]} | dict.fromkeys(columns, cells))
 
-# %% ../nbs/71_loading.ipynb #c979b66e
+# %% ../nbs/71_loading.ipynb #7b1e9e74
 def _own_part(folder: Path, option: str, saved: Any, given: Any, example: str) -> Any:
     if isinstance(saved, dict) and given is None:
         raise ValueError(
@@ -127,7 +127,7 @@ def _with_weights(
     options = options | {"config": config | dict(options.get("config") or {}), "chunk_pool": settings["chunk_pool"]}
     learn = longdoc_learner(dls, pool, **options)
     model = learn.model
-    head = model.head.head if isinstance(model.head, Rescaled) else model.head
+    head = unscaled(model.head)
     model.head = Rescaled(head, torch.zeros(1, model.n_out)) if settings["rescaled"] else head
     try:
         new_parts(model).load_state_dict(load_file(folder / HEAD_FILE))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['settling_epochs', 'rate_and_decay', 'CentredSteps', 'settle_head', 'rate_after_settling']
 
-# %% ../nbs/57_settling.ipynb #a47aa97c
+# %% ../nbs/57_settling.ipynb #f8fa17ac
 import math
 import random
 from contextlib import nullcontext
@@ -23,7 +23,7 @@ from torch import Tensor, nn
 from .block import documents_of, text_input
 from .chunks import PAD
 from .devices import MB
-from .heads import HEADS, LogSumExpHead, MeanHead, Rescaled
+from .heads import HEADS, LogSumExpHead, MeanHead, unscaled
 from .prediction import predicting
 
 # %% ../nbs/57_settling.ipynb #552fbb94
@@ -31,17 +31,13 @@ def settling_epochs(n_batches: int, vector_bytes: int) -> int:
     "Enough epochs for about 600 steps, and at most 30."
     return min(math.ceil(600 / n_batches), 30) if vector_bytes <= 512 * MB else 1
 
-# %% ../nbs/57_settling.ipynb #93b8e439
+# %% ../nbs/57_settling.ipynb #b28a1c5c
 _TUNED: dict[type, tuple[float, float]] = {MeanHead: (3e-2, 0.01), LogSumExpHead: (1e-2, 0.8)}
-
-
-def _unscaled(head: nn.Module) -> nn.Module:
-    return head.head if isinstance(head, Rescaled) else head
 
 
 def rate_and_decay(head: nn.Module) -> tuple[float, float]:
     "The peak learning rate and the weight decay for `head` on a frozen encoder."
-    return _TUNED.get(type(_unscaled(head)), (3e-3, 0.01))
+    return _TUNED.get(type(unscaled(head)), (3e-3, 0.01))
 
 # %% ../nbs/57_settling.ipynb #3a2ca209
 class CentredSteps(Callback):
@@ -65,7 +61,7 @@ class CentredSteps(Callback):
         for layer in self.layers:
             layer.bias.sub_(layer.weight @ self.centre)
 
-# %% ../nbs/57_settling.ipynb #1bff65af
+# %% ../nbs/57_settling.ipynb #f1396a13
 _READ_THE_VECTORS = {"out", "attend.0", "score.0", "project.0"}  # in the heads of `HEADS`
 
 
@@ -78,7 +74,7 @@ def _mean_vector(learn: Learner) -> Tensor:
 
 
 def _centring(learn: Learner) -> list[Callback]:
-    head = _unscaled(learn.model.head)
+    head = unscaled(learn.model.head)
     layers: list[Any] = [layer for name, layer in head.named_modules() if name in _READ_THE_VECTORS]
     if not layers or type(head) not in HEADS.values():
         return []

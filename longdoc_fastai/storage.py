@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['HEAD_FILE', 'USUAL_FILES', 'CHUNKING', 'new_parts', 'save_folder']
 
-# %% ../nbs/65_storage.ipynb #449ee0dd
+# %% ../nbs/65_storage.ipynb #66a4b4d5
 import warnings
 from pathlib import Path
 from typing import Any
@@ -22,7 +22,7 @@ from . import __version__
 from .arch import quiet_transformers
 from .block import text_input
 from .cleaning import strip_html
-from .heads import HEADS, Rescaled
+from .heads import HEADS, Rescaled, unscaled
 from .manifest import write_folder
 from .pooling import CHUNK_POOLS
 from .targets import ReadColumns, target_kind, target_transform
@@ -46,7 +46,7 @@ def _as_json(label: Any) -> Any:
         raise TypeError(f"save_pretrained stores labels as JSON, which has no {label!r}. Use texts or numbers.")
     return label
 
-# %% ../nbs/65_storage.ipynb #95e8b969
+# %% ../nbs/65_storage.ipynb #de168f8e
 def _columns(rows: Any) -> list[Any]:
     return [_as_json(name) for name in getattr(rows.tfms, "cols", []) if isinstance(name, str | int)]
 
@@ -85,7 +85,7 @@ def _settings(learn: Learner) -> dict[str, Any]:
         "text_col": [*_columns(rows), "text"][0],
         "chunking": {name: np.asarray(getattr(chunker, name)).tolist() for name in CHUNKING},
         "clean": _name_of(chunker.clean, {"strip_html": strip_html}),
-        "pool": _name_of(type(model.head.head if is_rescaled else model.head), HEADS),
+        "pool": _name_of(type(unscaled(model.head)), HEADS),
         "rescaled": is_rescaled,
         "chunk_pool": _name_of(type(model.chunk_pool), CHUNK_POOLS),
         "eager_attention": model.encoder.config._attn_implementation == "eager",
