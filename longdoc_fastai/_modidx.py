@@ -357,6 +357,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                         'longdoc_fastai/encoder.py'),
                                         'longdoc_fastai.encoder._TwoPasses.forward': ( 'encoder.html#_twopasses.forward',
                                                                                        'longdoc_fastai/encoder.py'),
+                                        'longdoc_fastai.encoder._evenly_first': ('encoder.html#_evenly_first', 'longdoc_fastai/encoder.py'),
                                         'longdoc_fastai.encoder.encode_chunks': ('encoder.html#encode_chunks', 'longdoc_fastai/encoder.py'),
                                         'longdoc_fastai.encoder.plan_micro_batches': ( 'encoder.html#plan_micro_batches',
                                                                                        'longdoc_fastai/encoder.py'),

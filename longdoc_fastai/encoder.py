@@ -89,7 +89,7 @@ def set_random_state(device: torch.device, state: list[Tensor]) -> None:
     if device.type != "cpu":
         torch.get_device_module(device).set_rng_state(state[1], device)
 
-# %% ../nbs/34_encoder.ipynb #20f23993
+# %% ../nbs/34_encoder.ipynb #f057bcd5
 class _Passes:
     "One batch of chunks on its way through the encoder and back."
 
@@ -161,6 +161,12 @@ class _TwoPasses(torch.autograd.Function):
         return None, *map(torch.zeros_like, parameters)
 
 
+def _evenly_first(n_chosen: int, n_all: int) -> Tensor:
+    "An order that starts with `n_chosen` evenly spaced places. Each place is as likely as any other to be one."
+    chosen = (torch.arange(n_chosen) * n_all + torch.randint(n_all, ())) // n_chosen
+    return torch.ones(n_all).index_fill_(0, chosen, 0).argsort(stable=True)
+
+
 def encode_chunks(
     embed: Callable[[Tensor], Tensor],  # From `[chunks, tokens]` ids to `[chunks, width]` fp32 vectors
     chunks: Tensor,  # `[chunks, tokens]` ids, each row ending in `PAD`s
@@ -178,7 +184,7 @@ def encode_chunks(
     n_chosen = math.ceil(backprop_frac * len(chunks))
     if n_chosen == len(chunks):
         return _TwoPasses.apply(passes(chunks), *trainable)
-    order, weight = torch.randperm(len(chunks)).to(chunks.device), len(chunks) / n_chosen
+    order, weight = _evenly_first(n_chosen, len(chunks)).to(chunks.device), len(chunks) / n_chosen
     others = passes(chunks[order[n_chosen:]]).forward(keep_graph=False)
     chosen = _TwoPasses.apply(passes(chunks[order[:n_chosen]]), *trainable)
     chosen.register_hook(lambda gradient: gradient * weight)
