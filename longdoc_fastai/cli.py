@@ -83,7 +83,7 @@ def main() -> None:
     Markdown or HTML files.
     """
 
-# %% ../nbs/84_cli.ipynb #9f979ad8
+# %% ../nbs/84_cli.ipynb #9b23cafd
 def _options(*decorators: Any) -> Callable[[Any], Any]:
     return lambda function: reduce(lambda inner, decorate: decorate(inner), reversed(decorators), function)
 
@@ -118,7 +118,7 @@ _learner = _options(
     click.option("--max-chunks", type=int, help="Read no more of a document.  [default: read all]"),
     click.option("--keep", help="Which chunks to read then: head, tail, head_tail, spread or random."),
     click.option("--strip-html", is_flag=True, help="The texts in a table are HTML."),
-    click.option("--pool", help="The head, such as mean, attention or logsumexp.  [default: by the kind of target]"),
+    click.option("--pool", help="The head, such as mean, attention or label_match.  [default: by the kind of target]"),
     click.option("--chunk-pool", help="From tokens to a chunk's vector: mean, cls or lstm.  [default: mean]"),
     click.option("--backprop-frac", type=float, help="The share of chunks that gets a gradient.  [default: 1]"),
     click.option("--cache-vectors", is_flag=True, help="Encode each chunk once while the encoder is frozen."),

@@ -5,14 +5,13 @@
 # %% auto #0
 __all__ = ['LongDocLearner', 'longdoc_learner']
 
-# %% ../nbs/70_learner.ipynb #381b0911
+# %% ../nbs/70_learner.ipynb #388fa7ae
 import threading
 from collections.abc import Hashable, Mapping, Sequence
 from copy import deepcopy
 from inspect import signature
 from numbers import Real
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import pandas as pd
@@ -30,7 +29,6 @@ from .budget import MemoryEstimate, check_budget, choose_budget
 from .checks import check_count, check_options
 from .devices import parse_size, rank_device
 from .explanation import Explanation, explain_document
-from .heads import LogSumExpHead, Rescaled
 from .lengths import LengthReport, measure_lengths
 from .losses import with_decoding
 from .model import ChunkedClassifier, check_model_options
@@ -39,13 +37,14 @@ from .planning import Plan, plan_fit
 from .prediction import prediction_table
 from .recovery import Recovery
 from .saving import replaced
-from .settling import rate_after_settling, settle_head
+from .settling import rate_after_settling, settle_head, tuning_of
+from .starting import introduce_labels, scaled_for
 from .step import RecoveringLearner
 from .storage import save_folder
-from .targets import check_targets, target_kind
+from .targets import MULTI_LABEL, check_targets, target_kind
 from .thresholds import FitThreshold
 
-# %% ../nbs/70_learner.ipynb #f0d47217
+# %% ../nbs/70_learner.ipynb #5e55d95f
 class LongDocLearner(RecoveringLearner):
     "A `Learner` for a `ChunkedClassifier`."
 
@@ -125,6 +124,7 @@ class LongDocLearner(RecoveringLearner):
 
     def fit(self, *args: Any, **kwargs: Any) -> None:
         self._check_batches()
+        introduce_labels(self)
         super().fit(*args, **kwargs)
 
     def fine_tune(
@@ -203,18 +203,7 @@ class LongDocLearner(RecoveringLearner):
         with self.lock:
             self.write_once(folder, lambda: save_folder(self, folder))
 
-# %% ../nbs/70_learner.ipynb #3d7152d1
-def _started_for(dls: DataLoaders, head: nn.Module) -> nn.Module:
-    "A new `head`, with first answers on the scale of the training targets."
-    if isinstance(head, LogSumExpHead):
-        chunker = text_input(dls.train_ds)[0].chunker
-        head.start_for(median(len(chunker.kept_spans(document)) for document in documents_of(dls.train)))
-    if target_kind(dls.train_ds) != "regression":
-        return head
-    targets = torch.stack(list(dls.train_ds.tls[-1])).as_subclass(torch.Tensor)
-    return Rescaled(head, targets.view(len(targets), -1))
-
-
+# %% ../nbs/70_learner.ipynb #9e133c82
 def longdoc_learner(
     dls: DataLoaders,  # Built on a `ChunkedTextBlock`, whose `arch` is the encoder
     pool: str | nn.Module | None = None,  # From a document's chunk vectors to its scores: a name or your own module
@@ -235,7 +224,7 @@ def longdoc_learner(
     check_options(kwargs, {*signature(longdoc_learner).parameters, *signature(Learner).parameters}, "longdoc_learner")
     chunker, kind = text_input(dls.train_ds)[0].chunker, target_kind(dls.train_ds)
     if pool is None:
-        pool = "logsumexp" if kind in ("multi", "flags") else "mean"
+        pool = "label_match" if kind in MULTI_LABEL else "mean"
     check_model_options(pool, chunk_pool, backprop_frac, cache_vectors)
     max_bytes = None if max_memory is None else parse_size(max_memory)
     if token_budget != "auto":
@@ -260,14 +249,14 @@ def longdoc_learner(
         token_budget = choose_budget(estimate, token_budget, max_bytes)
     model.token_budget, model.recovery = token_budget, Recovery(chunker.chunk_len)
     if isinstance(pool, str):
-        model.head = _started_for(dls, model.head)
+        model.head = scaled_for(dls, model.head)
     defaults = {"lr": 0.0256 / model.width, "train_bn": False, "splitter": ChunkedClassifier.parameter_groups}
     defaults["opt_func"] = fused_adam
     if head_lr_mult is None:
-        head_lr_mult = 30 if pool == "mean" else 10  # a deeper head diverges sooner
+        head_lr_mult = tuning_of(model.head).lr_mult
     learn = LongDocLearner(dls, model, **defaults | kwargs).add_cb(FasterHead(head_lr_mult))
     if max_grad_norm is not None and not hasattr(learn, "gradient_clip"):
         learn.add_cb(GradientClip(max_grad_norm))
-    if kind in ("multi", "flags") and hasattr(learn.loss_func, "thresh"):
+    if kind in MULTI_LABEL and hasattr(learn.loss_func, "thresh"):
         learn.add_cb(FitThreshold())
     return learn

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['load_longdoc']
 
-# %% ../nbs/71_loading.ipynb #fb8cee37
+# %% ../nbs/71_loading.ipynb #e2bc6a38
 import json
 from collections.abc import Callable
 from pathlib import Path
@@ -26,7 +26,7 @@ from .heads import Rescaled, unscaled
 from .learner import LongDocLearner, longdoc_learner
 from .manifest import read_settings
 from .storage import CHUNKING, HEAD_FILE, new_parts
-from .targets import check_targets, target_kind, target_transform
+from .targets import MULTI_LABEL, check_targets, target_kind, target_transform
 
 # %% ../nbs/71_loading.ipynb #56beb411
 def _data_options(folder: Path, settings: dict[str, Any], clean: Callable[[str], str] | None) -> dict[str, Any]:
@@ -51,7 +51,7 @@ def _stand_ins(settings: dict[str, Any]) -> pd.DataFrame:
         cells = labels[-2:] if target["kind"] == "single" else [labels[-1:]] * 2
     return pd.DataFrame({settings["text_col"]: ["", ""]} | dict.fromkeys(columns, cells))
 
-# %% ../nbs/71_loading.ipynb #7b1e9e74
+# %% ../nbs/71_loading.ipynb #b714b9f8
 def _own_part(folder: Path, option: str, saved: Any, given: Any, example: str) -> Any:
     if isinstance(saved, dict) and given is None:
         raise ValueError(
@@ -109,7 +109,7 @@ def load_longdoc(
     learn = _with_weights(folder, settings, stand_ins, pool, kwargs)
     learn.dls = stand_ins.new_empty() if dls is None else dls
     learn.path = Path(kwargs.get("path") or learn.dls.path)
-    if settings["target"]["kind"] in ("multi", "flags"):
+    if settings["target"]["kind"] in MULTI_LABEL:
         learn.threshold = settings["target"]["threshold"]
         if settings["target"]["threshold_is_fitted"] and hasattr(learn, "fit_threshold"):
             learn.fit_threshold.fitted = learn.threshold

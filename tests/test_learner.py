@@ -106,7 +106,10 @@ def test_the_soft_maximum_starts_undecided_and_its_decay_stays_in_the_first_phas
 
 def test_the_default_head_follows_the_target(arch):
     several = make_learner(arch, make_df().assign(label=["a;b", "b"] * 9), {"label_delim": ";"})
-    assert [type(learn.model.head).__name__ for learn in (make_learner(arch), several)] == ["MeanHead", "LogSumExpHead"]
+    assert [type(learn.model.head).__name__ for learn in (make_learner(arch), several)] == [
+        "MeanHead",
+        "LabelMatchHead",
+    ]
 
 
 def test_fine_tune_takes_a_slice_or_lr_mult(arch):
