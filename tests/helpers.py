@@ -1,6 +1,7 @@
 """Small random encoders, made-up documents, and plain-PyTorch references."""
 
 import random
+from pathlib import Path
 
 import pandas as pd
 import torch
@@ -14,6 +15,7 @@ from transformers import AutoConfig, AutoModel, PreTrainedTokenizerFast
 from longdoc_fastai import ChunkedTextDataLoaders, longdoc_learner
 
 TINY_BERT = "google/bert_uncased_L-2_H-128_A-2"
+SAVED = Path(__file__).with_name("saved")
 FILLER = [f"w{i}" for i in range(40)]
 CUES = ["red", "green", "blue"]
 WIDTH = 32

@@ -1,10 +1,13 @@
 """Runs that are killed, in real processes, against runs that are not."""
 
+import json
 import os
+import shutil
 import signal
 from functools import partial
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import torch
 from fastai.callback.core import Callback
@@ -16,7 +19,7 @@ from fastai.losses import CrossEntropyLossFlat
 from fastai.metrics import accuracy
 from fastai.optimizer import OptimWrapper
 from fastai.torch_core import rank_distrib
-from helpers import CpuMixedPrecision, make_df, make_learner, weights
+from helpers import SAVED, CpuMixedPrecision, make_df, make_learner, weights
 from processes import run_ranks, start_ranks
 
 from longdoc_fastai import ResumeCallback
@@ -158,3 +161,21 @@ def test_a_damaged_checkpoint_is_refused_and_kept(arch):
     with pytest.raises(ValueError, match="damaged"):
         make_learner(arch).fit(1, cbs=ResumeCallback())
     assert Path("models/resume.ckpt").read_bytes() == content
+
+
+def stored_run(*callbacks):
+    """The run that the checkpoints in `saved/` were taken from, before its fifth batch. It must not change."""
+    texts = [f"w{i} w{2 * i} {label} " * (i + 1) for i, label in enumerate(["red", "green"] * 4)]
+    df = pd.DataFrame({"text": texts, "label": ["red", "green"] * 4, "is_valid": [False] * 6 + [True] * 2})
+    learn = make_learner(str(SAVED / "format-1"), df, {"bs": 2, "chunk_len": 16})
+    learn.freeze_to(-2)
+    learn.fit_one_cycle(3, 1e-3, cbs=[ResumeCallback(every_batches=1), *callbacks])
+    return learn.predict_df(df).p_red.tolist()
+
+
+@pytest.mark.parametrize("folder", sorted(SAVED.glob("checkpoint-*")), ids=lambda folder: folder.name)
+def test_the_checkpoints_of_earlier_releases_resume(folder):
+    shutil.copytree(folder, "models")
+    counter = StopAt(None, None)
+    assert stored_run(counter) == pytest.approx(json.loads((folder / "expected.json").read_text()), abs=1e-4)
+    assert counter.n_run == 5

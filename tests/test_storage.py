@@ -15,7 +15,7 @@ import torch
 from fastai.data.block import CategoryBlock, DataBlock, RegressionBlock
 from fastai.learner import load_learner
 from fastai.torch_core import rank_distrib
-from helpers import FAMILIES, WIDTH, make_df, make_dls, make_learner, quiet, weights, words
+from helpers import FAMILIES, SAVED, WIDTH, make_df, make_dls, make_learner, quiet, weights, words
 from processes import run_ranks, start_ranks
 from transformers import AutoModel
 
@@ -23,7 +23,6 @@ from longdoc_fastai import ChunkedTextBlock, load_longdoc, longdoc_learner, stri
 from longdoc_fastai.heads import HEADS
 
 TEXTS = [words(90), "red <b>w1</b> [SEP]", ""]
-SAVED = Path(__file__).with_name("saved")
 TARGETS = {
     "single": ({"label": [2, 0, 1] * 6}, {"vocab": [2, 1, 0]}),
     "multi": ({"label": ["b;a", "", "c;b"] * 6}, {"label_delim": ";", "vocab": ["c", "a", "b"]}),
