@@ -89,7 +89,7 @@ def set_random_state(device: torch.device, state: list[Tensor]) -> None:
     if device.type != "cpu":
         torch.get_device_module(device).set_rng_state(state[1], device)
 
-# %% ../nbs/34_encoder.ipynb #f057bcd5
+# %% ../nbs/34_encoder.ipynb #50422981
 class _Passes:
     "One batch of chunks on its way through the encoder and back."
 
@@ -161,10 +161,10 @@ class _TwoPasses(torch.autograd.Function):
         return None, *map(torch.zeros_like, parameters)
 
 
-def _evenly_first(n_chosen: int, n_all: int) -> Tensor:
-    "An order that starts with `n_chosen` evenly spaced places. Each place is as likely as any other to be one."
-    chosen = (torch.arange(n_chosen) * n_all + torch.randint(n_all, ())) // n_chosen
-    return torch.ones(n_all).index_fill_(0, chosen, 0).argsort(stable=True)
+def _one_of_each_run(n_runs: int, n_all: int) -> tuple[Tensor, Tensor]:
+    "Cut `n_all` places into runs of about equal length, and give a random place in each, and the runs' lengths."
+    edges = torch.arange(n_runs + 1) * n_all // n_runs
+    return edges[:-1] + torch.randint(2**62, (n_runs,)) % edges.diff(), edges.diff()
 
 
 def encode_chunks(
@@ -184,8 +184,9 @@ def encode_chunks(
     n_chosen = math.ceil(backprop_frac * len(chunks))
     if n_chosen == len(chunks):
         return _TwoPasses.apply(passes(chunks), *trainable)
-    order, weight = _evenly_first(n_chosen, len(chunks)).to(chunks.device), len(chunks) / n_chosen
+    places, weights = (part.to(chunks.device) for part in _one_of_each_run(n_chosen, len(chunks)))
+    order = places.new_ones(len(chunks)).index_fill_(0, places, 0).argsort(stable=True)  # the chosen come first
     others = passes(chunks[order[n_chosen:]]).forward(keep_graph=False)
-    chosen = _TwoPasses.apply(passes(chunks[order[:n_chosen]]), *trainable)
-    chosen.register_hook(lambda gradient: gradient * weight)
+    chosen = _TwoPasses.apply(passes(chunks[places]), *trainable)
+    chosen.register_hook(lambda gradient: gradient * weights[:, None])
     return torch.cat([chosen, others])[order.argsort()]

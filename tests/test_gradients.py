@@ -94,7 +94,7 @@ def test_the_mean_gradient_under_backprop_frac_is_the_exact_one(arch):
         assert sampled_loss.item() == pytest.approx(loss.item(), abs=1e-6)
         found = gradient(model, sampled_loss)
         draws[frozenset(tuple(row.tolist()[:3]) for ids, _, graph in calls if graph for row in ids)] = found
-    assert len(draws) == 5 and {len(chosen) for chosen in draws} == {2}, "a pair of the five chunks for each start"
+    assert len(draws) == 6 and {len(chosen) for chosen in draws} == {2}, "one of two chunks, and one of three"
     exact = gradient(model, loss)
     assert relative_error(torch.stack(list(draws.values())).mean(dim=0), exact) < 1e-4 < relative_error(found, exact)
 
