@@ -75,7 +75,7 @@ class LogSumExpHead(nn.Module):
         "Start near zero on a document of `n_chunks`, instead of sure of every label."
         self.score.get_parameter("2.bias").data -= math.log(n_chunks)
 
-# %% ../nbs/36_heads.ipynb #066e2b42
+# %% ../nbs/36_heads.ipynb #127ea455
 class LabelMatchHead(LogSumExpHead):
     "A `LogSumExpHead` that starts out by looking for chunks that resemble the labels' names."
 
@@ -97,7 +97,7 @@ class LabelMatchHead(LogSumExpHead):
 
     def set_names(self, names: Tensor, sample: Tensor) -> None:
         "Take the vectors of the labels' `names`, and the corpus's mean from a `sample` of its chunks' vectors."
-        names, centre = _direction(names - names.mean(dim=0)), sample.mean(dim=0)
+        names, centre = _direction(names), sample.mean(dim=0)
         # Encoders differ in how alike they find texts, so the likeness is brought to one spread.
         spread = (_direction(sample - centre) @ names.T).square().mean().sqrt()
         self.centre.copy_(centre)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LongDocLearner', 'longdoc_learner']
 
-# %% ../nbs/70_learner.ipynb #388fa7ae
+# %% ../nbs/70_learner.ipynb #fc45dbe7
 import threading
 from collections.abc import Hashable, Mapping, Sequence
 from copy import deepcopy
@@ -37,14 +37,14 @@ from .planning import Plan, plan_fit
 from .prediction import prediction_table
 from .recovery import Recovery
 from .saving import replaced
-from .settling import rate_after_settling, settle_head, tuning_of
+from .settling import settle_head, share_of_rate, soften_head, tuning_of
 from .starting import introduce_labels, scaled_for
 from .step import RecoveringLearner
 from .storage import save_folder
 from .targets import MULTI_LABEL, check_targets, target_kind
 from .thresholds import FitThreshold
 
-# %% ../nbs/70_learner.ipynb #5e55d95f
+# %% ../nbs/70_learner.ipynb #8b16aca5
 class LongDocLearner(RecoveringLearner):
     "A `Learner` for a `ChunkedClassifier`."
 
@@ -145,7 +145,7 @@ class LongDocLearner(RecoveringLearner):
             )
         self._check_batches()
         faster: Any = getattr(self, "faster_head", FasterHead(1))
-        is_settled = False
+        is_settled, head_factor = False, faster.factor
         if freeze_epochs != 0:
             self.freeze()
             if is_settled := freeze_epochs is None and self.model.has_fixed_vectors:
@@ -153,15 +153,20 @@ class LongDocLearner(RecoveringLearner):
             else:
                 self.fit_one_cycle(freeze_epochs or 1, rates, pct_start=0.99, **kwargs)
         self.unfreeze()
-        if is_settled and base_lr is None:
-            rates = rate_after_settling(rates, epochs * len(self.own_share(self.dls.train)))
-        with replaced(faster, factor=1 if is_settled else faster.factor):
-            if lr_mult != 1:
-                top = len(self.opt.hypers) - 2
-                below = [rates / lr_mult ** ((top - group) / max(top, 1)) for group in range(top + 1)]
-                rates = [*below, rates * faster.factor]
-            if epochs:
-                self.fit_one_cycle(epochs, rates, pct_start=pct_start, div=div, **kwargs)
+        if not epochs:
+            return
+        if is_settled:
+            share = 1.0
+            if base_lr is None and isinstance(rates, int | float):
+                rates *= (share := share_of_rate(epochs * len(self.own_share(self.dls.train))))
+            if not soften_head(self, share):
+                head_factor = 1  # it has nothing to regain
+        if lr_mult != 1:
+            top = len(self.opt.hypers) - 2
+            below = [rates / lr_mult ** ((top - group) / max(top, 1)) for group in range(top + 1)]
+            rates = [*below, rates * head_factor]
+        with replaced(faster, factor=head_factor):
+            self.fit_one_cycle(epochs, rates, pct_start=pct_start, div=div, **kwargs)
 
     def predict(self, item: Any, rm_type_tfms: int | None = None, with_input: bool = False) -> Any:
         "The label of one document, its index, and the probability of each label."
@@ -203,7 +208,13 @@ class LongDocLearner(RecoveringLearner):
         with self.lock:
             self.write_once(folder, lambda: save_folder(self, folder))
 
-# %% ../nbs/70_learner.ipynb #9e133c82
+# %% ../nbs/70_learner.ipynb #9eac1cdc
+def _default_pool(kind: str | None, chunk_pool: str) -> str:
+    if kind not in MULTI_LABEL:
+        return "mean"
+    return "logsumexp" if chunk_pool == "lstm" else "label_match"  # an untrained LSTM cannot read the names
+
+
 def longdoc_learner(
     dls: DataLoaders,  # Built on a `ChunkedTextBlock`, whose `arch` is the encoder
     pool: str | nn.Module | None = None,  # From a document's chunk vectors to its scores: a name or your own module
@@ -224,7 +235,7 @@ def longdoc_learner(
     check_options(kwargs, {*signature(longdoc_learner).parameters, *signature(Learner).parameters}, "longdoc_learner")
     chunker, kind = text_input(dls.train_ds)[0].chunker, target_kind(dls.train_ds)
     if pool is None:
-        pool = "label_match" if kind in MULTI_LABEL else "mean"
+        pool = _default_pool(kind, chunk_pool)
     check_model_options(pool, chunk_pool, backprop_frac, cache_vectors)
     max_bytes = None if max_memory is None else parse_size(max_memory)
     if token_budget != "auto":

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['scaled_for', 'sample_vectors', 'introduce_labels']
 
-# %% ../nbs/57_starting.ipynb #38bc5c76
+# %% ../nbs/57_starting.ipynb #f3a88c0d
 import random
+from functools import partial
 from statistics import median
 
 import numpy as np
@@ -15,8 +16,10 @@ from fastai.data.core import DataLoaders
 from fastai.learner import Learner
 from torch import Tensor, nn
 
+from .batch import collate_documents
 from .block import documents_of, text_input
-from .chunks import PAD
+from .chunks import Document, Sections
+from .encoder import encode_chunks
 from .heads import LabelMatchHead, LogSumExpHead, Rescaled, unscaled
 from .prediction import predicting
 from .targets import output_names, target_kind
@@ -32,25 +35,32 @@ def scaled_for(dls: DataLoaders, head: nn.Module) -> nn.Module:
     targets = torch.stack(list(dls.train_ds.tls[-1])).as_subclass(Tensor)
     return Rescaled(head, targets.view(len(targets), -1))
 
-# %% ../nbs/57_starting.ipynb #d2a76988
+# %% ../nbs/57_starting.ipynb #c64f8ff2
 def _vectors_of(learn: Learner, rows: list[np.ndarray]) -> Tensor:
+    chunks = collate_documents([torch.from_numpy(row[None]) for row in rows])[:, 0].as_subclass(Tensor)
     with predicting(learn) as (model, device):
-        return torch.cat([model.embed(torch.from_numpy(row[row != PAD])[None].to(device)) for row in rows]).cpu()
+        encode = partial(encode_chunks, model.embed, chunks.to(device), [], model.width)
+        return model.attempt(lambda: encode(model.token_budget)).cpu()
 
 
 def sample_vectors(learn: Learner, n_chunks: int) -> Tensor:
     "The vectors of `n_chunks` chunks, drawn from the training documents."
-    chunker, rng = text_input(learn.dls.train_ds)[0].chunker, random.Random(0)
-    documents = rng.choices(documents_of(learn.dls.train), k=n_chunks)
-    return _vectors_of(learn, [rng.choice(chunker.rows(document)) for document in documents])
+    chunker, rng, rows = text_input(learn.dls.train_ds)[0].chunker, random.Random(0), []
+    for document in rng.choices(documents_of(learn.dls.train), k=n_chunks):
+        rows.append(chunker.rows(Document(document.ids, rng.choice(chunker.kept_spans(document))[None]))[0])
+    return _vectors_of(learn, rows)
 
-
+# %% ../nbs/57_starting.ipynb #44ccdc28
 def _names_and_sample(learn: Learner) -> tuple[Tensor, Tensor]:
-    chunker = text_input(learn.dls.train_ds)[0].chunker
-    names = output_names(learn.dls.train_ds, learn.model.n_out)
-    texts = [name.replace("_", " ") if isinstance(name, str) else "" for name in names]
-    n_chunks = min(sum(len(document.spans) for document in documents_of(learn.dls.train)), 256)
-    return _vectors_of(learn, [chunker.rows(chunker.cut(text))[0] for text in texts]), sample_vectors(learn, n_chunks)
+    chunker, labels = text_input(learn.dls.train_ds)[0].chunker, output_names(learn.dls.train_ds, learn.model.n_out)
+    texts = {i: str(label).replace("_", " ") for i, label in enumerate(labels) if label != "#na#"}
+    texts = {i: text for i, text in texts.items() if any(map(str.isalpha, text))}
+    names = torch.zeros(len(labels), learn.model.width)
+    if texts:
+        found = _vectors_of(learn, [chunker.rows(chunker.cut_cleaned(Sections([text])))[0] for text in texts.values()])
+        names[list(texts)] = found - found.mean(dim=0)
+    n_chunks = sum(len(chunker.kept_spans(document)) for document in documents_of(learn.dls.train))
+    return names, sample_vectors(learn, min(n_chunks, 256, max(2**15 // chunker.chunk_len, 32)))
 
 
 def introduce_labels(learn: Learner) -> None:

@@ -1,13 +1,16 @@
 """The default head for several labels, which reads their names."""
 
+import tracemalloc
+
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import TINY_BERT, make_df, make_learner
+from helpers import TINY_BERT, make_df, make_learner, words
 from sklearn.metrics import roc_auc_score
 
 from longdoc_fastai import load_longdoc
+from longdoc_fastai.starting import introduce_labels
 
 TAGGED = make_df().assign(label=["red;green", "green", "blue"] * 6)
 
@@ -51,14 +54,32 @@ def test_a_model_saved_untrained_reads_the_names_when_it_trains(arch):
     for learn in (first, second):
         with learn.no_bar():
             learn.fit(1, 0.0)
-    assert first.model.head.names.any() and torch.equal(first.model.head.names, second.model.head.names)
+    assert first.model.head.names.any()
+    torch.testing.assert_close(second.model.head.names, first.model.head.names, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("labels", [[[1, 2], [3]], [["red"], []]], ids=["numbers", "one label"])
+@pytest.mark.parametrize("labels", [[[1, 2], [3]], [["1", "2"], ["3"]], [["red"], []]])
 def test_names_that_tell_no_labels_apart_add_nothing(arch, labels):
     learn = make_learner(arch, make_df().assign(label=labels * 9))
     learn.fit(1)
     assert learn.model.head.has_names and learn.model.head.names.abs().max() < 1e-3
+
+
+def test_clean_is_not_applied_to_the_names(arch):
+    df = TAGGED.assign(text="header\n\n" + TAGGED.text)
+    plain, cleaning = tagger(arch), make_learner(arch, df, {"label_delim": ";", "clean": lambda t: t.split("\n\n")[1]})
+    for learn in (plain, cleaning):
+        learn.fit(1, 0.0)
+    torch.testing.assert_close(cleaning.model.head.names, plain.model.head.names)
+
+
+def test_the_sample_holds_no_whole_documents(arch):
+    learn = tagger(arch, TAGGED[9:13].assign(text=words(100_000)))
+    tracemalloc.start()
+    introduce_labels(learn)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert learn.model.head.has_names and peak < 5_000_000  # a document's chunks take 450,000 bytes
 
 
 def test_documents_that_are_all_alike_give_finite_steps(arch):

@@ -16,9 +16,11 @@ from longdoc_fastai import (
     CSVLogger,
     F1Score,
     GradientAccumulation,
+    RegressionBlock,
     SaveModelCallback,
     accuracy,
     load_learner,
+    set_seed,
 )
 
 
@@ -83,12 +85,36 @@ def test_trackers_and_accumulation_sit_the_settling_out(arch):
     assert hasattr(learn, "gradient_accumulation") and not Path("models").exists()
 
 
-@pytest.mark.parametrize("base_lr, share", [(None, 0.2), (1e-3, 1)])
-def test_a_short_second_phase_is_gentle_unless_a_rate_is_given(arch, base_lr, share):
-    learn, rates = make_learner(arch, lr=1e-3), []
-    note = Callback(before_step=lambda self: rates.append([hypers["lr"] for hypers in self.opt.hypers]))
-    learn.fine_tune(10, base_lr, cbs=note)
-    assert max(map(max, rates[-30:])) == pytest.approx(share * 1e-3, rel=0.01) and learn.faster_head.factor == 30
+@pytest.mark.parametrize(
+    "pool, epochs, base_lr, share, head_scale, head_factor",
+    [
+        ("mean", 5, None, 0.2, 1, 30),
+        ("mean", 5, 1e-3, 1, 0.2, 30),
+        ("mean", 20, None, 0.6, 1 / 3, 30),
+        ("max", 20, None, 0.6, 1, 1),
+    ],
+)
+def test_how_the_second_phase_starts(arch, pool, epochs, base_lr, share, head_scale, head_factor):
+    settled, learn, steps = make_learner(arch, pool=pool), make_learner(arch, pool=pool, lr=1e-3), []
+    set_seed(0)
+    settled.fine_tune(0, base_lr)
+
+    def note(self):
+        if not self.opt.frozen_idx:
+            steps.append((self.opt.hypers[0]["lr"], self.opt.hypers[-1]["lr"], weights(learn.model.head)))
+
+    set_seed(0)
+    learn.fine_tune(epochs, base_lr, cbs=Callback(before_step=note))
+    encoder_rates, head_rates, heads = zip(*steps, strict=True)
+    assert (max(encoder_rates), max(head_rates)) == pytest.approx((share / 1000, share * head_factor / 1000), rel=0.02)
+    torch.testing.assert_close(heads[0], head_scale * weights(settled.model.head))
+    assert learn.faster_head.factor == settled.faster_head.factor
+
+
+def test_a_settled_regression_keeps_its_scale(arch):
+    learn = make_learner(arch, make_df().assign(label=[1.0, 5.0] * 9), {"y_block": RegressionBlock})
+    learn.fine_tune(1, 0.0)
+    assert learn.validate()[0] < 0.5
 
 
 def test_the_heads_own_rate_never_reaches_the_encoder(arch):
