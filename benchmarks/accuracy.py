@@ -36,7 +36,8 @@ class Recipe:
 
 RECIPES = {
     "tiny": Recipe("polarity", TINY_BERT, 3, 2e-4),
-    "tiny-frac": Recipe("polarity", TINY_BERT, 3, 2e-4, learner={"backprop_frac": 0.25}),
+    "tiny-half": Recipe("polarity", TINY_BERT, 3, 2e-4, learner={"backprop_frac": 0.5}),
+    "tiny-quarter": Recipe("polarity", TINY_BERT, 3, 2e-4, learner={"backprop_frac": 0.25}),
     "tiny-random": Recipe("polarity", TINY_BERT, 3, 2e-4, data={"max_chunks": 4, "keep": "random"}),
     "polarity": Recipe("polarity", "intfloat/e5-small-v2", 1, 1e-4, {"bs": 4}, {"backprop_frac": 0.25}),
     "polarity-300": Recipe("polarity", MINILM, 3, n_train=300),

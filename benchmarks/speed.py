@@ -138,6 +138,7 @@ CASES: dict[str, dict[str, Callable[[pd.DataFrame], dict[str, float]]]] = {
         "Ours, like for like": like_belt,
         "Ours, like for like, token_budget=8192": partial(like_belt, token_budget=8192),
         "Ours": partial(ours, train=True),
+        "Ours, backprop_frac=0.5": partial(ours, train=True, backprop_frac=0.5),
         "Ours, backprop_frac=0.25": partial(ours, train=True, backprop_frac=0.25),
         "Bare encoder": partial(ceiling, train=True),
     },
