@@ -44,7 +44,7 @@ from .storage import save_folder
 from .targets import MULTI_LABEL, check_targets, target_kind
 from .thresholds import FitThreshold
 
-# %% ../nbs/70_learner.ipynb #8b16aca5
+# %% ../nbs/70_learner.ipynb #d7a61c24
 class LongDocLearner(RecoveringLearner):
     "A `Learner` for a `ChunkedClassifier`."
 
@@ -158,7 +158,8 @@ class LongDocLearner(RecoveringLearner):
         if is_settled:
             share = 1.0
             if base_lr is None and isinstance(rates, int | float):
-                rates *= (share := share_of_rate(epochs * len(self.own_share(self.dls.train))))
+                share = share_of_rate(epochs * len(self.own_share(self.dls.train)))
+                rates *= share
             if not soften_head(self, share):
                 head_factor = 1  # it has nothing to regain
         if lr_mult != 1:

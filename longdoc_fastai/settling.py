@@ -102,7 +102,7 @@ def settle_head(learn: Learner, cbs: Any = None, **kwargs: Any) -> None:
         finally:
             learn.opt.set_hyper("wd", [hypers.get("wd", 0) for hypers in earlier])  # a fit leaves its decay behind
 
-# %% ../nbs/58_settling.ipynb #097c5913
+# %% ../nbs/58_settling.ipynb #57303a45
 _GENTLE = 0.2
 
 
@@ -118,5 +118,5 @@ def soften_head(learn: Learner, share: float) -> bool:
     if type(head) is not MeanHead or target_kind(learn.dls.train_ds) != "single":
         return False
     for parameter in head.parameters():
-        parameter *= _GENTLE / share
+        parameter.mul_(_GENTLE / share)
     return True
