@@ -5,23 +5,21 @@
 # %% auto #0
 __all__ = ['scaled_for', 'sample_vectors', 'introduce_labels']
 
-# %% ../nbs/57_starting.ipynb #f3a88c0d
+# %% ../nbs/57_starting.ipynb #fec204dc
 import random
 from functools import partial
 from statistics import median
 
-import numpy as np
 import torch
 from fastai.data.core import DataLoaders
 from fastai.learner import Learner
 from torch import Tensor, nn
 
-from .batch import collate_documents
 from .block import documents_of, text_input
 from .chunks import Document, Sections
 from .encoder import encode_chunks
 from .heads import LabelMatchHead, LogSumExpHead, Rescaled, unscaled
-from .prediction import predicting
+from .prediction import batch_of, predicting
 from .targets import output_names, target_kind
 
 # %% ../nbs/57_starting.ipynb #fb82d1d0
@@ -35,9 +33,10 @@ def scaled_for(dls: DataLoaders, head: nn.Module) -> nn.Module:
     targets = torch.stack(list(dls.train_ds.tls[-1])).as_subclass(Tensor)
     return Rescaled(head, targets.view(len(targets), -1))
 
-# %% ../nbs/57_starting.ipynb #c64f8ff2
-def _vectors_of(learn: Learner, rows: list[np.ndarray]) -> Tensor:
-    chunks = collate_documents([torch.from_numpy(row[None]) for row in rows])[:, 0].as_subclass(Tensor)
+# %% ../nbs/57_starting.ipynb #f107851d
+def _vectors_of(learn: Learner, documents: list[Document]) -> Tensor:
+    "The vector of each document's first chunk."
+    chunks = batch_of(text_input(learn.dls.train_ds)[0].chunker, documents)[:, 0].as_subclass(Tensor)
     with predicting(learn) as (model, device):
         encode = partial(encode_chunks, model.embed, chunks.to(device), [], model.width)
         return model.attempt(lambda: encode(model.token_budget)).cpu()
@@ -45,22 +44,22 @@ def _vectors_of(learn: Learner, rows: list[np.ndarray]) -> Tensor:
 
 def sample_vectors(learn: Learner, n_chunks: int) -> Tensor:
     "The vectors of `n_chunks` chunks, drawn from the training documents."
-    chunker, rng, rows = text_input(learn.dls.train_ds)[0].chunker, random.Random(0), []
-    for document in rng.choices(documents_of(learn.dls.train), k=n_chunks):
-        rows.append(chunker.rows(Document(document.ids, rng.choice(chunker.kept_spans(document))[None]))[0])
-    return _vectors_of(learn, rows)
+    chunker, rng = text_input(learn.dls.train_ds)[0].chunker, random.Random(0)
+    drawn = rng.choices(documents_of(learn.dls.train), k=n_chunks)
+    return _vectors_of(learn, [Document(d.ids, rng.choice(chunker.kept_spans(d))[None]) for d in drawn])
 
-# %% ../nbs/57_starting.ipynb #44ccdc28
+# %% ../nbs/57_starting.ipynb #800e7b8f
 def _names_and_sample(learn: Learner) -> tuple[Tensor, Tensor]:
     chunker, labels = text_input(learn.dls.train_ds)[0].chunker, output_names(learn.dls.train_ds, learn.model.n_out)
     texts = {i: str(label).replace("_", " ") for i, label in enumerate(labels) if label != "#na#"}
     texts = {i: text for i, text in texts.items() if any(map(str.isalpha, text))}
     names = torch.zeros(len(labels), learn.model.width)
     if texts:
-        found = _vectors_of(learn, [chunker.rows(chunker.cut_cleaned(Sections([text])))[0] for text in texts.values()])
+        found = _vectors_of(learn, [chunker.cut_cleaned(Sections([text])) for text in texts.values()])
         names[list(texts)] = found - found.mean(dim=0)
-    n_chunks = sum(len(chunker.kept_spans(document)) for document in documents_of(learn.dls.train))
-    return names, sample_vectors(learn, min(n_chunks, 256, max(2**15 // chunker.chunk_len, 32)))
+    most = min(256, max(2**15 // chunker.chunk_len, 32))  # each document has a chunk, so no more need counting
+    n_chunks = sum(len(chunker.kept_spans(document)) for document in documents_of(learn.dls.train)[:most])
+    return names, sample_vectors(learn, min(n_chunks, most))
 
 
 def introduce_labels(learn: Learner) -> None:
