@@ -106,7 +106,7 @@ def test_how_the_second_phase_starts(arch, pool, epochs, base_lr, share, head_sc
     set_seed(0)
     learn.fine_tune(epochs, base_lr, cbs=Callback(before_step=note))
     encoder_rates, head_rates, heads = zip(*steps, strict=True)
-    assert (max(encoder_rates), max(head_rates)) == pytest.approx((share / 1000, share * head_factor / 1000), rel=0.02)
+    assert (max(encoder_rates), max(head_rates)) == pytest.approx((share / 1000, share * head_factor / 1000), rel=0.01)
     torch.testing.assert_close(heads[0], head_scale * weights(settled.model.head))
     assert learn.faster_head.factor == settled.faster_head.factor
 
