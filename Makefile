@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 GENERATED := longdoc_fastai examples
 
-.PHONY: demo test bench docs lint export check-export
+.PHONY: demo test bench docs lint export check-export upgrade
 
 demo: .venv/.demo
 	$(BIN)/longdoc demo
@@ -34,6 +34,12 @@ check-export: export
 	@test -z "$$(git status --porcelain -- $(GENERATED))" || \
 		{ git status --short -- $(GENERATED); echo "The committed modules differ from the notebooks."; exit 1; }
 
+# A new environment, so that nothing installed by hand gets into the list.
+upgrade:
+	$(PYTHON) -m venv --clear .venv
+	$(BIN)/python -m pip install -e ".[demo,dev,bench]"
+	$(BIN)/python -m pip freeze --exclude-editable > constraints.txt
+
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
@@ -41,10 +47,10 @@ $(BIN)/python:
 	$(BIN)/python -m pip install -e ".[demo]"
 	touch $@
 
-.venv/.bench: settings.ini pyproject.toml setup.py | $(BIN)/python
-	$(BIN)/python -m pip install -e ".[demo,bench]"
+.venv/.bench: constraints.txt settings.ini pyproject.toml setup.py | $(BIN)/python
+	$(BIN)/python -m pip install -c constraints.txt -e ".[demo,bench]"
 	touch $@ .venv/.demo
 
-.venv/.dev: settings.ini pyproject.toml setup.py | $(BIN)/python
-	$(BIN)/python -m pip install -e ".[demo,dev]"
+.venv/.dev: constraints.txt settings.ini pyproject.toml setup.py | $(BIN)/python
+	$(BIN)/python -m pip install -c constraints.txt -e ".[demo,dev]"
 	touch $@ .venv/.demo
