@@ -1041,6 +1041,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                            'longdoc_fastai/tokens.py'),
                                        'longdoc_fastai.tokens.DocumentTokenizer._spell_out_controls': ( 'tokens.html#documenttokenizer._spell_out_controls',
                                                                                                         'longdoc_fastai/tokens.py'),
+                                       'longdoc_fastai.tokens.DocumentTokenizer.blank': ( 'tokens.html#documenttokenizer.blank',
+                                                                                          'longdoc_fastai/tokens.py'),
                                        'longdoc_fastai.tokens.DocumentTokenizer.decode': ( 'tokens.html#documenttokenizer.decode',
                                                                                            'longdoc_fastai/tokens.py'),
                                        'longdoc_fastai.tokens.DocumentTokenizer.describe': ( 'tokens.html#documenttokenizer.describe',

@@ -62,7 +62,7 @@ class Document:
     ids: np.ndarray  # Its tokens, without special ones
     spans: np.ndarray  # `[chunks, 2]` positions in `ids`
 
-# %% ../nbs/07_chunks.ipynb #2f81ff31
+# %% ../nbs/07_chunks.ipynb #5d829948
 class Chunker:
     "Cuts documents into chunks for the encoder `arch`."
 
@@ -164,11 +164,13 @@ class Chunker:
     def chunk_lengths(self, document: Document) -> np.ndarray:
         "The length of each chunk that is read, special tokens included."
         starts, ends = self.kept_spans(document).T
-        return ends - starts + self.n_special
+        return np.maximum(ends - starts + self.n_special, 1)
 
     def rows(self, document: Document, rng: random.Random | None = None) -> np.ndarray:
         "`[chunks, tokens]` ids: each chunk between the model's special tokens, then `PAD`."
         spans, prefix, suffix = self.kept_spans(document, rng), self.tokenizer.prefix, self.tokenizer.suffix
+        if not (len(document.ids) or self.n_special):  # an encoder can't read nothing
+            return np.array([[self.tokenizer.blank]], np.int32)
         rows = np.full((len(spans), np.diff(spans).max() + self.n_special), PAD, np.int32)
         rows[:, : len(prefix)] = prefix
         for row, (start, end) in zip(rows[:, len(prefix) :], spans.tolist(), strict=True):
@@ -187,4 +189,6 @@ class Chunker:
             repeats = np.array_equal(body[: self.overlap], shared)
             pieces.append(body[self.overlap :] if repeats else body)
             shared = body[len(body) - self.overlap :]
-        return np.concatenate(pieces)
+        ids = np.concatenate(pieces)
+        stands_for_nothing = not self.n_special and np.array_equal(ids, [self.tokenizer.blank])
+        return ids[:0] if stands_for_nothing else ids

@@ -29,7 +29,7 @@ def text_blocks(text: str, size: int = 25_000) -> Iterator[tuple[int, str]]:
         start = end
     yield start, text[start:]
 
-# %% ../nbs/04_tokens.ipynb #23af64c5
+# %% ../nbs/04_tokens.ipynb #97f7474b
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
@@ -54,6 +54,12 @@ class DocumentTokenizer:
     @property
     def _backend(self) -> Any:
         return self._pretrained.backend_tokenizer
+
+    @property
+    def blank(self) -> int:
+        "A token that says as little as any: the one for padding, if there is one."
+        ids = self._pretrained.pad_token_id, self._pretrained.eos_token_id, self._pretrained.unk_token_id
+        return next((token for token in ids if token is not None), 0)
 
     def _configure(self) -> None:
         self._backend.no_truncation()
