@@ -34,14 +34,16 @@ class Recipe:
     n_train: int | None = None
 
 
+E5 = "intfloat/e5-small-v2"
 RECIPES = {
     "tiny": Recipe("polarity", TINY_BERT, 3, 2e-4),
     "tiny-half": Recipe("polarity", TINY_BERT, 3, 2e-4, learner={"backprop_frac": 0.5}),
     "tiny-quarter": Recipe("polarity", TINY_BERT, 3, 2e-4, learner={"backprop_frac": 0.25}),
     "tiny-random": Recipe("polarity", TINY_BERT, 3, 2e-4, data={"max_chunks": 4, "keep": "random"}),
-    "polarity": Recipe("polarity", "intfloat/e5-small-v2", 1, 1e-4, {"bs": 4}, {"backprop_frac": 0.25}),
+    "polarity": Recipe("polarity", E5, 1, 1e-4, {"bs": 4}, {"backprop_frac": 0.25}),
     "polarity-300": Recipe("polarity", MINILM, 3, n_train=300),
-    "cuad": Recipe("cuad", MINILM, 0),
+    "cuad": Recipe("cuad", E5, 0),
+    "cuad-minilm": Recipe("cuad", MINILM, 0),
     "sotu": Recipe("sotu", MINILM, 0),
 }
 
