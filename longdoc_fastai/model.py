@@ -22,7 +22,7 @@ from .checks import check_choice
 from .chunks import PAD
 from .encoder import encode_chunks
 from .heads import HEADS
-from .kernels import sparse_lookups, use_quick_dropout
+from .kernels import sparse_lookups, use_quick_dropout, use_quick_linear
 from .pooling import CHUNK_POOLS
 from .recovery import Recovery
 from .vectors import VectorCache
@@ -50,6 +50,7 @@ class ChunkedClassifier(nn.Module):
         super().__init__()
         check_model_options(pool, chunk_pool, backprop_frac, cache_vectors)
         use_quick_dropout(encoder)
+        use_quick_linear(encoder)
         self.backprop_frac, self.vector_cache = backprop_frac, VectorCache() if cache_vectors else None
         self.encoder, self.width, self.token_budget = encoder, encoder.config.hidden_size, token_budget
         self.n_out, self.chunk_pool = n_out, CHUNK_POOLS[chunk_pool](self.width)
