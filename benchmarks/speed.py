@@ -8,6 +8,7 @@ from pathlib import Path
 from statistics import median
 from time import perf_counter
 from typing import Any
+from unittest.mock import patch
 
 import pandas as pd
 import torch
@@ -15,7 +16,7 @@ from common import MINILM, in_fresh_process, peak_mb, read_set
 from torch import nn
 from transformers import AutoModel, AutoTokenizer
 
-from longdoc_fastai import ChunkedTextDataLoaders, longdoc_learner
+from longdoc_fastai import ChunkedTextDataLoaders, kernels, longdoc_learner
 
 BATCH, RATE = 4, 5e-5
 
@@ -91,6 +92,11 @@ def ours(reviews: pd.DataFrame, train: bool, **options: Any) -> dict[str, float]
     return {"padding": padding, "inside": inside.seconds}
 
 
+def without_onednn(reviews: pd.DataFrame, case: Callable[[pd.DataFrame], dict[str, float]]) -> dict[str, float]:
+    with patch.object(kernels, "onednn_is_faster", return_value=False):
+        return case(reviews)
+
+
 def frozen_epoch(reviews: pd.DataFrame, cache_vectors: bool) -> dict[str, float]:
     learn = make_learner(reviews, cache_vectors=cache_vectors)
     learn.freeze()
@@ -104,10 +110,11 @@ def frozen_epoch(reviews: pd.DataFrame, cache_vectors: bool) -> dict[str, float]
 def ceiling(reviews: pd.DataFrame, train: bool) -> dict[str, float]:
     encoder = AutoModel.from_pretrained(MINILM, attention_probs_dropout_prob=0.0).train(train)
     encoder.get_input_embeddings().sparse = True
+    kernels.use_quick_dropout(encoder)
     batches = torch.randint(1000, 20_000, (round(count_tokens(reviews) / 1024), 8, 128))
     start = perf_counter()
     for ids in batches:
-        with torch.set_grad_enabled(train):
+        with torch.set_grad_enabled(train), kernels.quick_products(ids.device):
             states = encoder(ids)[0]
         if train:
             states[..., 0].mean().backward()
@@ -120,11 +127,11 @@ def count_tokens(reviews: pd.DataFrame) -> int:
     return sum(map(len, tokenizer(reviews.text.tolist(), add_special_tokens=False, verbose=False).input_ids))
 
 
-def matmul_gflops() -> float:
-    states, weight, start = torch.randn(1024, 384), torch.randn(384, 1536), perf_counter()
-    result = torch.empty(1024, 1536)
+@torch.no_grad()
+def gflops() -> float:
+    states, layer, start = torch.randn(1024, 1536), nn.Linear(1536, 384), perf_counter()
     for _ in range(200):
-        torch.mm(states, weight, out=result)
+        layer(states)
     return 200 * 2 * 1024 * 384 * 1536 / (perf_counter() - start) / 1e9
 
 
@@ -136,8 +143,10 @@ CASES: dict[str, dict[str, Callable[[pd.DataFrame], dict[str, float]]]] = {
         "Plain loop": partial(plain_loop, train=True),
         "Plain loop, layer checkpointing": partial(plain_loop, train=True, checkpoint=True),
         "Ours, like for like": like_belt,
+        "Ours, like for like, without oneDNN": partial(without_onednn, case=like_belt),
         "Ours, like for like, token_budget=8192": partial(like_belt, token_budget=8192),
         "Ours": partial(ours, train=True),
+        "Ours, without oneDNN": partial(without_onednn, case=partial(ours, train=True)),
         "Ours, backprop_frac=0.5": partial(ours, train=True, backprop_frac=0.5),
         "Ours, backprop_frac=0.25": partial(ours, train=True, backprop_frac=0.25),
         "Bare encoder": partial(ceiling, train=True),
@@ -146,6 +155,7 @@ CASES: dict[str, dict[str, Callable[[pd.DataFrame], dict[str, float]]]] = {
         "BELT": partial(belt, train=False),
         "Plain loop": partial(plain_loop, train=False),
         "Ours": partial(ours, train=False),
+        "Ours, without oneDNN": partial(without_onednn, case=partial(ours, train=False)),
         "Bare encoder": partial(ceiling, train=False),
     },
     "A later frozen epoch": {
@@ -176,7 +186,10 @@ def report(data: str, threads: int, rounds: int, only: str) -> None:
         runs[work, name].append(in_fresh_process(__file__, data=data, work=work, name=name, threads=threads))
     torch.set_num_threads(threads)
     n_tokens, first = count_tokens(read_reviews(data)), {}
-    print(f"{n_tokens:,} tokens, {threads} thread(s), matrix products at {matmul_gflops():.0f} GFLOPS in fp32\n")
+    print(f"{n_tokens:,} tokens, {threads} thread(s); oneDNN is {'on' if kernels.onednn_is_faster() else 'off'}")
+    with kernels.quick_products(torch.device("cpu")):
+        our_rate = gflops()
+    print(f"fp32 products: {gflops():.0f} GFLOPS in plain PyTorch, and {our_rate:.0f} in our passes\n")
     print("| Work | Method | Tokens a second | Ratio | Peak MB | Padding | Time outside |\n" + "|---" * 7 + "|")
     for (work, name), results in runs.items():
         found = {key: median(result[key] for result in results) for key in results[0]}

@@ -7,7 +7,7 @@ __all__ = ['T', 'Spread', 'ChunkedClassifier', 'evaluating', 'check_model_option
 
 # %% ../nbs/37_model.ipynb #37c88327
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from inspect import signature
 from numbers import Real
@@ -22,7 +22,7 @@ from .checks import check_choice
 from .chunks import PAD
 from .encoder import encode_chunks
 from .heads import HEADS
-from .kernels import sparse_lookups, use_quick_dropout, use_quick_linear
+from .kernels import quick_products, sparse_lookups, use_quick_dropout
 from .pooling import CHUNK_POOLS
 from .recovery import Recovery
 from .vectors import VectorCache
@@ -50,7 +50,6 @@ class ChunkedClassifier(nn.Module):
         super().__init__()
         check_model_options(pool, chunk_pool, backprop_frac, cache_vectors)
         use_quick_dropout(encoder)
-        use_quick_linear(encoder)
         self.backprop_frac, self.vector_cache = backprop_frac, VectorCache() if cache_vectors else None
         self.encoder, self.width, self.token_budget = encoder, encoder.config.hidden_size, token_budget
         self.n_out, self.chunk_pool = n_out, CHUNK_POOLS[chunk_pool](self.width)
@@ -113,10 +112,13 @@ class ChunkedClassifier(nn.Module):
     def _two_passes(self, chunks: Tensor, parameters: list[nn.Parameter]) -> Tensor:
         tolerate = self.recovery.tolerate if self.recovery else None
         share = self.backprop_frac if self.training else 1.0
-        return encode_chunks(self._embed_sparsely, chunks, parameters, self.width, self.token_budget, tolerate, share)
+        return encode_chunks(self._embed_quickly, chunks, parameters, self.width, self.token_budget, tolerate, share)
 
-    def _embed_sparsely(self, chunks: Tensor) -> Tensor:
-        with sparse_lookups(self.encoder.get_input_embeddings()):
+    def _embed_quickly(self, chunks: Tensor) -> Tensor:
+        # A checkpointed layer runs again outside this block, and must then take the same path.
+        will_rerun = self.encoder.is_activation_checkpointing and torch.is_grad_enabled()
+        products = nullcontext() if will_rerun else quick_products(chunks.device)
+        with sparse_lookups(self.encoder.get_input_embeddings()), products:
             return self.embed(chunks)
 
     def embed(self, chunks: Tensor) -> Tensor:

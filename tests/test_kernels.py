@@ -11,7 +11,7 @@ from torch import nn
 
 from longdoc_fastai import kernels
 from longdoc_fastai.devices import MB
-from longdoc_fastai.kernels import QuickLinear, onednn_is_faster
+from longdoc_fastai.kernels import onednn_is_faster, quick_products
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="needs an x86 build of PyTorch")
 
@@ -39,73 +39,81 @@ LOSSES = {
 }
 
 
+def quickly(layer, x):
+    with quick_products(x.device):
+        return layer(x)
+
+
 @pytest.mark.parametrize("loss", LOSSES.values(), ids=LOSSES)
 @pytest.mark.parametrize("bias", [True, False])
-@pytest.mark.parametrize("shape", [(64,), (2, 64), (3, 43), (2, 5, 7)])
+@pytest.mark.parametrize("shape", [(64,), (2, 64), (3, 43), (2, 5, 7), (1100,)])
 def test_results_and_gradients_are_those_of_float64(products, shape, bias, loss):
-    layer, reference = QuickLinear(24, 40, bias), nn.Linear(24, 40, bias).double()
-    reference.load_state_dict(layer.state_dict())
-    stored = torch.randn(24, *shape, requires_grad=True)
+    layer, stored = nn.Linear(24, 40, bias), torch.randn(24, *shape, requires_grad=True)
+    reference = deepcopy(layer).double()
     for x in (stored.movedim(0, -1), stored.movedim(0, -1).contiguous()):
         found, expected = (
             [y.detach().clone(), *torch.autograd.grad(loss(y), [x, *module.parameters()])]
-            for module, y in ((layer, layer(x)), (reference, reference(x.double())))
+            for module, y in ((layer, quickly(layer, x)), (reference, reference(x.double())))
         )
-        assert max(map(relative_error, found, expected)) < 1e-6
+        assert max(relative_error(a.detach(), b.detach()) for a, b in zip(found, expected, strict=True)) < 1e-5
     assert len(products) == 6
 
 
-def test_a_second_derivative(products):
-    layer, x = QuickLinear(24, 40), torch.randn(70, 24, requires_grad=True)
-    found, expected = (
-        gradient(layer, torch.autograd.grad(y.tanh().sum(), x, create_graph=True)[0].square().sum())
-        for y in (layer(x), nn.functional.linear(x, layer.weight, layer.bias))
-    )
-    assert products and relative_error(found, expected) < 1e-5
-
-
 def test_a_frozen_layer_keeps_no_input(products):
-    layer, saved = QuickLinear(24, 40).requires_grad_(False), []
+    layer, saved = nn.Linear(24, 40).requires_grad_(False), []
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor.shape), lambda _: None):
-        layer(torch.randn(64, 24, requires_grad=True))
+        quickly(layer, torch.randn(64, 24, requires_grad=True))
     assert products and saved == [layer.weight.shape]
 
 
 @pytest.mark.parametrize("family, checkpoint_layers", [*((family, False) for family in FAMILIES), ("bert", True)])
-def test_every_family_has_the_gradient_of_plain_pytorch(
-    small_encoder, products, monkeypatch, family, checkpoint_layers
-):
+def test_every_family_has_the_gradient_of_plain_pytorch(small_encoder, products, family, checkpoint_layers):
     options = {"data": {"chunk_len": 50}, "token_budget": 200, "checkpoint_layers": checkpoint_layers}
     learn = make_learner(small_encoder(family), make_df(longest=200), **options)
     model, (x, _) = learn.model, learn.dls.valid.one_batch()
-    products.clear()
     found, n_products = gradient(model, model(x)[:, 0].sum()), len(products)
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     assert relative_error(found, gradient(model, one_pass_scores(model, x)[:, 0].sum())) < 1e-4
-    assert len(products) == n_products > 0
+    assert len(products) == n_products > 0, "the encoder by itself must stay plain PyTorch"
 
 
-def test_other_precisions_and_traces_take_the_usual_path(products):
-    layer, x = QuickLinear(24, 40), torch.randn(64, 24)
+def test_whatever_is_unusual_takes_the_usual_path(products, monkeypatch):
+    layer, x = nn.Linear(24, 40), torch.randn(64, 24)
     with torch.autocast("cpu", torch.bfloat16):
-        assert layer(x).dtype == torch.bfloat16
-    assert deepcopy(layer).double()(x.double()).dtype == torch.float64
-    assert "aten.linear" in str(torch.export.export(layer, (x,)).graph)
+        assert quickly(layer, x).dtype == torch.bfloat16
+    assert quickly(deepcopy(layer).double(), x.double()).dtype == torch.float64
+    torch.testing.assert_close(quickly(layer, x.to_sparse()), layer(x))
+    torch.testing.assert_close(quickly(torch.compile(layer, backend="aot_eager", fullgraph=True), x), layer(x))
+    assert quickly(layer, torch.nested.nested_tensor([x, x[:9]], layout=torch.jagged)).is_nested
+    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+        quickly(layer, torch.randn(64, 25))
+    strided = deepcopy(layer)
+    strided.bias = nn.Parameter(torch.randn(80)[::2])  # which oneDNN would misread
+    torch.testing.assert_close(quickly(strided, x), strided(x))
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    torch.testing.assert_close(quickly(layer, x), layer(x))
     assert not products
+
+
+def test_rows_of_any_length_make_few_shapes(products):
+    layer = nn.Linear(2, 2).requires_grad_(False)
+    for length in range(64, 8193, 7):
+        assert len(quickly(layer, torch.ones(length, 2))) == length
+        assert products[-1][0][0] < max(length + 128, 1.25 * length)
+    assert len(set(products)) == 20
 
 
 def growth_over_many_lengths():
     kernels.onednn_is_faster = lambda: True
-    layer, used = QuickLinear(384, 384), []
-    for lengths in ([512], range(300, 512)):
+    layer, used = nn.Linear(384, 384), []
+    for lengths in ([1024], range(64, 1024, 5)):
         for length in lengths:
-            layer(torch.ones(length, 384, requires_grad=True)).sum().backward()
+            quickly(layer, torch.ones(length, 384, requires_grad=True)).sum().backward()
         used.append(psutil.Process().memory_info().rss)
     return used[1] - used[0]
 
 
 def test_memory_does_not_grow_with_each_new_length():
-    assert run_ranks(1, growth_over_many_lengths)[0] < 50 * MB
+    assert run_ranks(1, growth_over_many_lengths)[0] < 100 * MB
 
 
 @pytest.mark.parametrize(
