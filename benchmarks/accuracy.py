@@ -40,7 +40,7 @@ RECIPES = {
     "tiny-half": Recipe("polarity", TINY_BERT, 3, 2e-4, learner={"backprop_frac": 0.5}),
     "tiny-quarter": Recipe("polarity", TINY_BERT, 3, 2e-4, learner={"backprop_frac": 0.25}),
     "tiny-random": Recipe("polarity", TINY_BERT, 3, 2e-4, data={"max_chunks": 4, "keep": "random"}),
-    "polarity": Recipe("polarity", E5, 1, 1e-4, {"bs": 4}, {"backprop_frac": 0.25}),
+    "polarity": Recipe("polarity", E5, 1, 5e-5, {"bs": 4}, {"backprop_frac": 0.25}),
     "polarity-300": Recipe("polarity", MINILM, 3, n_train=300),
     "cuad": Recipe("cuad", E5, 0),
     "cuad-minilm": Recipe("cuad", MINILM, 0),
