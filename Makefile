@@ -2,16 +2,33 @@ PYTHON ?= python3
 BIN := .venv/bin
 GENERATED := longdoc_fastai examples
 
-.PHONY: demo test bench docs lint export check-export upgrade
+# One thread a process: the tests run side by side, and many of them start ranks of their own.
+QUIET := OMP_NUM_THREADS=1 MPLBACKEND=agg
+DEVICE ?= standin
+TESTS ?= tests
+
+.PHONY: demo test test-device test-oldest test-install bundle bench docs lint export check-export upgrade
 
 demo: .venv/.demo
 	$(BIN)/longdoc demo
 
-# One thread a process: the tests run side by side, and many of them start ranks of their own.
 test: .venv/.dev
-	OMP_NUM_THREADS=1 MPLBACKEND=agg $(BIN)/nbdev-test --n-workers 2
-	OMP_NUM_THREADS=1 MPLBACKEND=agg $(BIN)/nbdev-test examples
-	OMP_NUM_THREADS=1 MPLBACKEND=agg $(BIN)/pytest -q -n 2
+	$(QUIET) $(BIN)/nbdev-test --n-workers 2
+	$(QUIET) $(BIN)/nbdev-test examples
+	$(QUIET) $(BIN)/pytest -q -n 2
+	$(MAKE) test-device
+
+test-device: .venv/.dev
+	$(QUIET) $(BIN)/pytest -q -n 2 --device $(DEVICE)
+
+test-oldest: .venv-oldest/.test
+	$(QUIET) .venv-oldest/bin/pytest -q -n 2 $(TESTS)
+
+test-install: .venv/.dev
+	tests/install_check.sh
+
+bundle: .venv/.dev
+	$(BIN)/python tools/bundle.py bundle
 
 bench: .venv/.bench
 	$(BIN)/python benchmarks/speed.py $(DATA)
@@ -39,6 +56,8 @@ upgrade:
 	$(PYTHON) -m venv --clear .venv
 	$(BIN)/python -m pip install -e ".[demo,dev,bench]"
 	$(BIN)/python -m pip freeze --exclude-editable > constraints.txt
+	$(BIN)/uv pip compile -q setup.py --extra demo --extra test --resolution lowest-direct --python-version 3.11 \
+		--no-header --no-annotate > constraints-oldest.txt
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -54,3 +73,8 @@ $(BIN)/python:
 .venv/.dev: constraints.txt settings.ini pyproject.toml setup.py | $(BIN)/python
 	$(BIN)/python -m pip install -c constraints.txt -e ".[demo,dev]"
 	touch $@ .venv/.demo
+
+.venv-oldest/.test: constraints-oldest.txt settings.ini pyproject.toml setup.py | .venv/.dev
+	$(BIN)/uv venv -q --clear --python $(BIN)/python .venv-oldest
+	$(BIN)/uv pip install -q --python .venv-oldest -c constraints-oldest.txt -e ".[demo,test]"
+	touch $@

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -171,6 +172,7 @@ def read_reviews(data: str) -> pd.DataFrame:
 
 def measure(data: str, work: str, name: str, threads: int) -> dict[str, float]:
     torch.set_num_threads(threads)
+    os.environ["OMP_NUM_THREADS"] = str(threads)  # for the tokenizer
     torch.manual_seed(0)
     reviews = read_reviews(data)
     AutoModel.from_pretrained(MINILM), AutoTokenizer.from_pretrained(MINILM)  # nobody pays for transformers' imports

@@ -28,6 +28,7 @@ _OWN_NAMES = {
 
 @cache
 def _public_names() -> dict[str, Any]:
+    import_module(f"{__name__}.versions").check_versions()
     names: dict[str, Any] = {}
     for module in map(import_module, _FASTAI_MODULES):
         exported = getattr(module, "__all__", [name for name in vars(module) if not name.startswith("_")])

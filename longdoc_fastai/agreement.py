@@ -63,7 +63,7 @@ def item_fingerprints(dataset: Any) -> list[bytes]:
         return [fingerprint(item) for item in items]
     return [b""] * len(dataset)
 
-# %% ../nbs/42_agreement.ipynb #d040d92e
+# %% ../nbs/42_agreement.ipynb #dfad2ac4
 def share_split(dls: DataLoaders, ranks: Ranks) -> None:
     "Make the loaders of `dls` hold the items that rank 0's do, if this rank has them all."
     mine = [item_fingerprints(dl.dataset) for dl in dls.loaders]
@@ -84,10 +84,13 @@ def _with_items(dataset: Any, pool: list[Any], positions: list[int]) -> Any:
     if isinstance(dataset, Datasets):
         columns = [_with_items(rows, [other.tls[i] for other in pool], positions) for i, rows in enumerate(dataset.tls)]
         return type(dataset)(tls=columns, n_inp=dataset.n_inp)
+    result = dataset.new_empty()
     if isinstance(dataset.items, pd.DataFrame | pd.Series):
-        return dataset._new(pd.concat([rows.items for rows in pool]).iloc[positions])
-    items = [item for rows in pool for item in rows.items]
-    return dataset._new([items[i] for i in positions])
+        result.items = pd.concat([rows.items for rows in pool]).iloc[positions]
+    else:
+        items = [item for rows in pool for item in rows.items]
+        result.items = [items[i] for i in positions]
+    return result
 
 
 def check_same_data(dl: DataLoader, items: bytes, ranks: Ranks) -> None:

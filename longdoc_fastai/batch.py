@@ -5,18 +5,18 @@
 # %% auto #0
 __all__ = ['TensorChunks', 'collate_documents']
 
-# %% ../nbs/10_batch.ipynb #7da49f0a
+# %% ../nbs/10_batch.ipynb #b9f60557
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from fastai.torch_core import TensorBase
 from torch import Tensor
-from torch.utils.data._utils.collate import default_collate_fn_map
 
 from .chunks import PAD
+from .transfers import forget_original, send
 
-# %% ../nbs/10_batch.ipynb #b21ad1bd
+# %% ../nbs/10_batch.ipynb #24fd5e53
 class TensorChunks(TensorBase):
     "The token ids of a document, or of a batch of documents."
 
@@ -26,7 +26,21 @@ class TensorChunks(TensorBase):
     ) -> Any:
         if func is torch.cat and len(args) == 1 and kwargs in (None, {}, {"dim": 0}) and args[0][0].ndim == 3:
             return collate_documents([document for batch in args[0] for document in batch.as_subclass(Tensor)])
+        if func is torch.stack and [*args[1:], (kwargs or {}).get("dim", 0)][0] == 0 and args[0][0].ndim == 2:
+            return collate_documents(args[0])  # how every loader collates
+        if func == Tensor.data.__get__:  # type: ignore[attr-defined]
+            forget_original(args[0])
         return super().__torch_function__(func, types, args, kwargs)
+
+    def new(self, x: Any = None) -> Tensor:
+        # In a loader's worker, PyTorch makes room for the batch without its padding, and then fails to enlarge it.
+        return super().new(None if torch.is_storage(x) else x)
+
+    def to(self, *args: Any, **kwargs: Any) -> Tensor:
+        "As `Tensor.to`. A move to a GPU doesn't block, and lets the model read the chunks' lengths without waiting."
+        if len(args) == 1 and isinstance(args[0], torch.device | str) and kwargs.keys() <= {"non_blocking"}:
+            return send(self, torch.device(args[0]))
+        return super().to(*args, **kwargs)
 
     def filler_rows(self, n_rows: int) -> Tensor:
         "Documents with no chunks, which fill a batch at no cost to the encoder."
@@ -41,6 +55,3 @@ def collate_documents(documents: Sequence[Tensor], **_: Any) -> TensorChunks:
     for slot, document in zip(batch, plain, strict=True):
         slot[: document.shape[0], : document.shape[1]] = document
     return batch.as_subclass(TensorChunks)
-
-
-default_collate_fn_map[TensorChunks] = collate_documents

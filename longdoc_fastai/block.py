@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['text_input', 'documents_of', 'loader_options', 'ChunkedDL', 'ChunkedTextBlock']
 
-# %% ../nbs/13_block.ipynb #9d00c40e
+# %% ../nbs/13_block.ipynb #b8ce53a6
 from collections.abc import Callable
 from inspect import signature
 from pathlib import Path
@@ -14,12 +14,16 @@ from typing import Any
 from fastai.data.block import TransformBlock
 from fastai.data.core import FilteredBase, TfmdDL, TfmdLists
 from fastai.data.load import DataLoader
+from fastai.torch_core import apply
+from torch import Tensor
+from torch.utils.data import get_worker_info
 
 from .arch import DEFAULT_ARCH
 from .checks import MAX_CHARS, check_count, check_options
 from .chunks import Chunker
 from .corpus import Documents
 from .items import ChunkText, chunk_draw
+from .transfers import send
 
 # %% ../nbs/13_block.ipynb #604ab1f3
 def text_input(dataset: Any) -> tuple[ChunkText, TfmdLists]:
@@ -38,12 +42,16 @@ def documents_of(dl: DataLoader) -> Documents:
     transform, rows = text_input(dl.dataset)
     return transform.tokenize(rows)
 
-# %% ../nbs/13_block.ipynb #c17f86fa
+# %% ../nbs/13_block.ipynb #352a17ab
+_LOADER_CALLBACKS = """wif before_iter after_item before_batch after_batch after_iter create_batches create_item
+create_batch retain get_idxs sample shuffle_fn do_batch"""
+
+
 def loader_options() -> set[str]:
     "The options of `DataBlock.dataloaders` and of the loaders that it makes."
     owners = (FilteredBase.dataloaders, TfmdDL.__init__, DataLoader.__init__)
     names = {name for owner in owners for name in signature(owner).parameters} - {"self", "kwargs"}
-    names |= set(DataLoader._methods)
+    names |= set(_LOADER_CALLBACKS.split())
     return names | {f"val_{name}" for name in names}
 
 
@@ -77,6 +85,12 @@ class ChunkedDL(TfmdDL):
     def before_iter(self) -> None:
         super().before_iter()
         self._draw = self.rng.getrandbits(64)
+
+    def do_batch(self, b: Any) -> Any:
+        batch = super().do_batch(b)
+        if self.device is None or self.pin_memory or get_worker_info():  # then fastai moves it
+            return batch
+        return apply(lambda part: send(part, self.device) if isinstance(part, Tensor) else part, batch)
 
     def create_item(self, s: int | None) -> Any:
         earlier = chunk_draw.set(f"{self._draw} {s}")

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['chunk_activation_bytes', 'MemoryEstimate', 'check_budget', 'choose_budget']
 
-# %% ../nbs/38_budget.ipynb #39b8752f
+# %% ../nbs/38_budget.ipynb #f2b8de9f
 import math
 import os
 import warnings
@@ -15,10 +15,11 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from .checks import check_count
-from .devices import MB, free_bytes, make_resident, release_cache, used_bytes
+from .compat import checkpointed_layers
+from .devices import MB, free_bytes, gpu_module, make_resident, release_cache, used_bytes
 from .model import ChunkedClassifier
 
-# %% ../nbs/38_budget.ipynb #07724ecc
+# %% ../nbs/38_budget.ipynb #d27923ba
 def chunk_activation_bytes(model: ChunkedClassifier, chunk_len: int) -> int:
     "The activations that training keeps for one full chunk in fp32."
     if chunk_len <= 1024:
@@ -26,7 +27,7 @@ def chunk_activation_bytes(model: ChunkedClassifier, chunk_len: int) -> int:
     else:
         short, long = (_saved_bytes(model, length) / length for length in (512, 1024))
         kept = round((long + max(long - short, 0) * (chunk_len - 1024) / 512) * chunk_len)
-    if model.encoder.is_activation_checkpointing:  # the layers' inputs, and one layer at a time in full
+    if checkpointed_layers(model.encoder):  # the layers' inputs, and one layer at a time in full
         n_layers = model.encoder.config.num_hidden_layers
         return kept // n_layers + n_layers * chunk_len * model.width * 4
     return kept
@@ -38,7 +39,7 @@ def _saved_bytes(model: ChunkedClassifier, length: int) -> int:
     def count(tensor: Tensor) -> None:
         sizes.setdefault(StorageWeakRef(tensor.untyped_storage()), tensor.untyped_storage().nbytes())
 
-    checkpointed = [module for module in model.modules() if getattr(module, "gradient_checkpointing", False)]
+    checkpointed = checkpointed_layers(model.encoder)
     try:
         for module in checkpointed:  # or they would hide what they save from the hook
             vars(module)["gradient_checkpointing"] = False
@@ -53,9 +54,9 @@ def _saved_bytes(model: ChunkedClassifier, length: int) -> int:
             vars(module)["gradient_checkpointing"] = True
     return sum(sizes.values())
 
-# %% ../nbs/38_budget.ipynb #a3ad314e
+# %% ../nbs/38_budget.ipynb #1481f38c
 #: Freed activations don't all go back to the system, and the backward pass has temporaries of its own.
-_ACTIVATION_SLACK = 2.5
+_CPU_SLACK, _GPU_SLACK = 2.5, 1.25
 _WORKSPACE = 200 * MB  # kernels, thread pools and scratch memory, which the first step loads
 
 
@@ -70,27 +71,32 @@ class MemoryEstimate:
         batch_chunks: int = 0,  # The chunks of the largest batch, padding included
     ) -> None:
         self.device, self.chunk_len, self.chunk_bytes = device, chunk_len, chunk_activation_bytes(model, chunk_len)
+        self.on_gpu = gpu_module(device) is not None
         sizes = [parameter.nbytes for parameter in model.parameters()]
         make_resident(model)
         release_cache()
         # Two sets of gradients during a replay and Adam's two moments; DDP's buckets; the weights, if yet to move.
-        copies = 4 + (int(os.environ.get("WORLD_SIZE", 1)) > 1) + (device.type == "cuda")
+        copies = 4 + (int(os.environ.get("WORLD_SIZE", 1)) > 1) + self.on_gpu
         batch = batch_chunks * 4 * (2 * chunk_len + 4 * model.width)
         self.fixed = used_bytes(device) + copies * sum(sizes) + 2 * max(sizes) + batch + _WORKSPACE
         self.available = used_bytes(device) + free_bytes(device)
 
     def peak(self, budget: int) -> int:
         "In bytes, at a token budget of `budget`."
-        return self.fixed + round(_ACTIVATION_SLACK * self.chunk_bytes * budget / self.chunk_len)
+        return self.fixed + round(
+            (_GPU_SLACK if self.on_gpu else _CPU_SLACK) * self.chunk_bytes * budget / self.chunk_len
+        )
 
     def best_budget(self, max_bytes: int | None = None) -> int:
         "The fastest budget that fits in `max_bytes` and in the free memory, or one chunk if none does."
-        limit, on_gpu = min(self.available, max_bytes or self.available), self.device.type == "cuda"
-        fast = 32_768 if on_gpu else min(8192, 1024 * MB * self.chunk_len // self.chunk_bytes)
-        budget = self.chunk_len
-        while 2 * budget <= fast and self.peak(2 * budget) <= limit:
-            budget *= 2
-        return budget
+        limit = min(self.available, max_bytes or self.available)
+        most = math.inf if self.on_gpu else min(8192, 1024 * MB * self.chunk_len // self.chunk_bytes)
+        n_chunks = 1
+        while True:
+            step = max(2 ** n_chunks.bit_length() // 8, 1) if self.on_gpu else n_chunks
+            if (larger := (n_chunks + step) * self.chunk_len) > most or self.peak(larger) > limit:
+                return n_chunks * self.chunk_len
+            n_chunks += step
 
 
 def check_budget(budget: object, chunk_len: int) -> None:

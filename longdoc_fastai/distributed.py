@@ -33,7 +33,7 @@ from .ranks import Ranks, first_rank_writes, join_ranks
 from .saving import replaced, stripped
 from .trainer import GlobalBatch, ShareWork
 
-# %% ../nbs/46_distributed.ipynb #eeab4ea4
+# %% ../nbs/46_distributed.ipynb #1e2544b3
 class _OwnSmoothLoss(AvgSmoothLoss):
     "fastai's smoothed loss, without its gather: the loss is that of the global batch already."
 
@@ -97,17 +97,15 @@ class EqualizedLearner(Learner):
                 finally:  # an exception skips fastai's `after_fit`
                     sharing.after_fit()
                     self._sharing = None
-                    self._end_cleanup()
+                    self.dl, self.xb, self.yb, self.pred, self.loss = None, (None,), (None,), None, None
                     for callback in callbacks:
                         callback.run = True
 
     def _align_with(self, ranks: Ranks, sync_bn: bool) -> None:
         share_split(self.dls, ranks)
         self.equalize_batches()
-        if all(isinstance(dl, DataLoader) for dl in self.dls.loaders):
-            self.dls.to(ranks.device)
-        else:
-            self.dls._device = ranks.device  # PyTorch's loaders have no device
+        with replaced(self.dls, loaders=[dl for dl in self.dls.loaders if isinstance(dl, DataLoader)]):
+            self.dls.to(ranks.device)  # PyTorch's loaders have no device
         if sync_bn and ranks.device.type == "cuda":
             self.model = nn.SyncBatchNorm.convert_sync_batchnorm(self.model)
         self.model.to(ranks.device)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MicroBatch', 'plan_micro_batches', 'random_state', 'set_random_state', 'encode_chunks']
 
-# %% ../nbs/34_encoder.ipynb #1a656e1f
+# %% ../nbs/34_encoder.ipynb #21e4e61d
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -17,9 +17,11 @@ import torch
 from torch import Tensor, nn
 
 from .chunks import PAD
+from .compat import add_all
+from .transfers import send
 
-# %% ../nbs/34_encoder.ipynb #d5bdb5fc
-_CPU_MICRO_BATCH = 1024
+# %% ../nbs/34_encoder.ipynb #f559fee5
+_CPU_MICRO_BATCH, _GPU_MICRO_BATCH = 1024, 65_536
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ def plan_micro_batches(
     lengths: Sequence[int], budget: int, on_cpu: bool = False
 ) -> tuple[list[MicroBatch], list[MicroBatch]]:
     "The micro-batches that must be replayed, and those whose activations fit in `budget` together."
-    size = min(budget, _CPU_MICRO_BATCH) if on_cpu else budget
+    size = min(budget, _CPU_MICRO_BATCH if on_cpu else _GPU_MICRO_BATCH)
     cost_of_a_call = max(64, size // 32)  # in tokens; a large budget means a device on which calls are dear
     batches: list[MicroBatch] = []
     for done, row in enumerate(sorted(range(len(lengths)), key=lambda row: -lengths[row])):
@@ -89,7 +91,7 @@ def set_random_state(device: torch.device, state: list[Tensor]) -> None:
     if device.type != "cpu":
         torch.get_device_module(device).set_rng_state(state[1], device)
 
-# %% ../nbs/34_encoder.ipynb #50422981
+# %% ../nbs/34_encoder.ipynb #11a84c50
 class _Passes:
     "One batch of chunks on its way through the encoder and back."
 
@@ -100,23 +102,28 @@ class _Passes:
         width: int,
         budget: int,
         tolerate: Callable[[Exception], bool] | None,
+        device: torch.device,
     ) -> None:
         self.embed, self.chunks, self.width, self.tolerate = embed, chunks, width, tolerate
-        self.replayed, self.kept = plan_micro_batches((chunks != PAD).sum(dim=1).tolist(), budget, chunks.is_cpu)
-        self.conditions = _Conditions(chunks.device)
+        lengths, self.device = (chunks != PAD).sum(dim=1).tolist(), device
+        self.replayed, self.kept = plan_micro_batches(lengths, budget, device.type == "cpu")
+        self.conditions = _Conditions(device)
         self.kept_vectors: list[Tensor] = []
 
     def _encode(self, batch: MicroBatch, with_graph: bool) -> Tensor:
         with self.conditions.autocast(), torch.set_grad_enabled(with_graph):
             return self.embed(self.chunks[batch.rows, : batch.length])
 
+    def _rows(self, batch: MicroBatch) -> Tensor:
+        return send(torch.tensor(batch.rows), self.device)
+
     def forward(self, keep_graph: bool) -> Tensor:
-        vectors = torch.empty(len(self.chunks), self.width, device=self.chunks.device)
+        vectors = torch.empty(len(self.chunks), self.width, device=self.device)
         for batch in self.replayed:
-            vectors[batch.rows] = self._encode(batch, with_graph=False)
+            vectors[self._rows(batch)] = self._encode(batch, with_graph=False)
         for batch in self.kept:
             self.kept_vectors.append(self._encode(batch, keep_graph))
-            vectors[batch.rows] = self.kept_vectors[-1].detach()
+            vectors[self._rows(batch)] = self.kept_vectors[-1].detach()
         return vectors
 
     def backward(self, wanted: Tensor, parameters: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -124,15 +131,16 @@ class _Passes:
         # A second backward pass (`retain_graph=True`) finds the kept graph gone, and replays everything.
         kept, replayed = (self.kept, self.replayed) if outputs else ([], self.replayed + self.kept)
         if kept and not replayed:
-            whole = torch.autograd.grad(outputs, parameters, [wanted[b.rows] for b in kept], materialize_grads=True)
+            parts = [wanted[self._rows(batch)] for batch in kept]
+            whole = torch.autograd.grad(outputs, parameters, parts, materialize_grads=True)
             return [gradient.to_dense() for gradient in whole]
         totals = [torch.zeros_like(parameter) for parameter in parameters]
 
         def add_gradients(vectors: list[Tensor], batches: list[MicroBatch]) -> None:
-            parts = torch.autograd.grad(vectors, parameters, [wanted[b.rows] for b in batches], allow_unused=True)
-            for total, part in zip(totals, parts, strict=True):
-                if part is not None:
-                    total += part
+            own = [wanted[self._rows(batch)] for batch in batches]
+            found = torch.autograd.grad(vectors, parameters, own, allow_unused=True)
+            used = [i for i, part in enumerate(found) if part is not None]
+            add_all([totals[i] for i in used], [found[i] for i in used])
 
         if kept:
             add_gradients(outputs, kept)
@@ -175,18 +183,20 @@ def encode_chunks(
     budget: int,  # The most tokens whose activations are alive at once
     tolerate: Callable[[Exception], bool] | None = None,  # If true of a failed backward pass, it returns zeros
     backprop_frac: float = 1.0,  # The share of the chunks that the gradient goes through
+    device: torch.device | None = None,  # Of the vectors, if `embed` moves the chunks there
 ) -> Tensor:
     "`embed(chunks)`, with the same gradients, in memory that doesn't grow with the number of chunks."
-    passes = partial(_Passes, embed, width=width, budget=budget, tolerate=tolerate)
+    device = device or chunks.device
+    passes = partial(_Passes, embed, width=width, budget=budget, tolerate=tolerate, device=device)
     trainable = [parameter for parameter in parameters if parameter.requires_grad]
     if not (trainable and torch.is_grad_enabled()):
         return passes(chunks).forward(keep_graph=False)
     n_chosen = math.ceil(backprop_frac * len(chunks))
     if n_chosen == len(chunks):
         return _TwoPasses.apply(passes(chunks), *trainable)
-    places, weights = (part.to(chunks.device) for part in _one_of_each_run(n_chosen, len(chunks)))
+    places, weights = _one_of_each_run(n_chosen, len(chunks))
     order = places.new_ones(len(chunks)).index_fill_(0, places, 0).argsort(stable=True)  # the chosen come first
     others = passes(chunks[order[n_chosen:]]).forward(keep_graph=False)
     chosen = _TwoPasses.apply(passes(chunks[places]), *trainable)
-    chosen.register_hook(lambda gradient: gradient * weights[:, None])
-    return torch.cat([chosen, others])[order.argsort()]
+    chosen.register_hook(lambda gradient: gradient * send(weights, device)[:, None])
+    return torch.cat([chosen, others])[send(order.argsort(), device)]

@@ -22,7 +22,7 @@ from torch import Tensor
 from .ranks import Ranks
 from .sharding import Step, plan_steps
 
-# %% ../nbs/43_equalize.ipynb #72e3884f
+# %% ../nbs/43_equalize.ipynb #a55c2a37
 class EqualizeBatches(Transform):
     "A batch transform that fills each rank's batch to the size of the others'."
 
@@ -51,7 +51,7 @@ def _fill(rows: Any, n_real: int, size: int) -> Any:
             "ranks, the first dimension of each tensor must be the item."
         )
     n_filler = size - n_real
-    filler = rows.filler_rows(n_filler) if hasattr(rows, "filler_rows") else rows[[-1] * n_filler]
+    filler = rows.filler_rows(n_filler) if hasattr(rows, "filler_rows") else rows[-1:].expand(n_filler, *rows.shape[1:])
     return torch.cat([rows[:n_real], filler])
 
 

@@ -6,7 +6,7 @@
 __all__ = ['HEADS', 'MeanHead', 'MaxHead', 'AttentionHead', 'LabelAttentionHead', 'LogSumExpHead', 'LabelMatchHead', 'LSTMHead',
            'TransformerHead', 'Rescaled', 'unscaled']
 
-# %% ../nbs/36_heads.ipynb #04d3e847
+# %% ../nbs/36_heads.ipynb #72df7a73
 import math
 
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .pooling import BiLSTM, hide_padding, masked_mean
+from .transfers import on_host, send
 
 # %% ../nbs/36_heads.ipynb #9a0196d5
 _HIDDEN = 128
@@ -107,7 +108,7 @@ class LabelMatchHead(LogSumExpHead):
 def _direction(vectors: Tensor) -> Tensor:
     return vectors * (vectors.square().sum(dim=-1, keepdim=True) + 1e-3).rsqrt()  # smooth at zero
 
-# %% ../nbs/36_heads.ipynb #376d1164
+# %% ../nbs/36_heads.ipynb #75ac7735
 class LSTMHead(nn.Module):
     "Reads the chunks in both directions."
 
@@ -134,8 +135,9 @@ class TransformerHead(nn.Module):
 
     def forward(self, vectors: Tensor, mask: Tensor) -> Tensor:
         states = self.project(vectors) + _sinusoids(mask.shape[1], vectors.device)
-        attended = [self._attend(document[:n]) for document, n in zip(states, mask.sum(dim=1).tolist(), strict=True)]
-        states = states + self.mix(states.new_zeros(states.shape).index_put((mask,), torch.cat(attended)))
+        lengths = on_host(mask).sum(dim=1).tolist()
+        attended = [self._attend(document[:n]) for document, n in zip(states, lengths, strict=True)]
+        states = states + self.mix(torch.stack([F.pad(one, (0, 0, 0, mask.shape[1] - len(one))) for one in attended]))
         return self.pool(self.norm(states + self.feed_forward(states)), mask)
 
     def _attend(self, states: Tensor, n_heads: int = 4) -> Tensor:
@@ -146,7 +148,7 @@ class TransformerHead(nn.Module):
 
 
 def _sinusoids(n_positions: int, device: torch.device) -> Tensor:
-    frequencies = torch.logspace(0, -4, _HIDDEN // 2, device=device)
+    frequencies = send(torch.logspace(0, -4, _HIDDEN // 2), device)  # Apple's GPU has no logspace
     angles = torch.arange(n_positions, device=device)[:, None] * frequencies
     return torch.cat([angles.sin(), angles.cos()], dim=1)
 

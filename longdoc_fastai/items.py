@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['chunk_draw', 'inputs_of', 'row_names', 'column_of', 'checked_texts', 'check_texts', 'ChunkText', 'report_dropped']
 
-# %% ../nbs/12_items.ipynb #cf92ce27
+# %% ../nbs/12_items.ipynb #635d8c7d
 import random
 import warnings
 from collections import deque
@@ -26,6 +26,7 @@ from .batch import TensorChunks
 from .checks import name_rows, too_long
 from .chunks import PAD, Chunker, Sections, n_characters
 from .corpus import Corpus, Documents, as_keys, text_key, tokenize_corpus
+from .devices import select_rank_gpu
 from .progress import with_progress
 from .shards import cache_folder
 from .showing import DecodedDocument
@@ -79,7 +80,7 @@ def _not_a_text(value: Any, where: str) -> Exception:
         "Convert it to a string, or use Sections([...]) for one document of several texts."
     )
 
-# %% ../nbs/12_items.ipynb #6d1f881e
+# %% ../nbs/12_items.ipynb #41eab2e6
 #: What `keep="random"` draws from. A loader sets it for each item, so that the draw is the same in any process.
 chunk_draw: ContextVar[str | None] = ContextVar("chunk_draw", default=None)
 _WORTH_CACHING = 1_000_000
@@ -110,6 +111,7 @@ class ChunkText(Transform):
     def setup(self, items: TfmdLists | None = None, train_setup: bool = False) -> None:
         if items is None:
             return
+        select_rank_gpu()  # fastai is about to put a batch on the current one
         if len(items) and not len(items.train):
             raise ValueError(
                 "There are no training rows: the splitter gave all to validation. To ColSplitter any word is true, "

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['QuickDropout', 'use_quick_dropout', 'sparse_lookups', 'onednn_is_faster', 'quick_products']
 
-# %% ../nbs/32_kernels.ipynb #faaf05ad
+# %% ../nbs/32_kernels.ipynb #6c77d30a
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache
@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
-from .arch import is_attention_dropout
+from .compat import attention_implementation, cpu_capabilities, onednn_linear
 
 # %% ../nbs/32_kernels.ipynb #e76cd9e1
 def _quick_dropout(values: Tensor, rate: float) -> Tensor:
@@ -34,7 +34,7 @@ class QuickDropout(nn.Dropout):
     def forward(self, input: Tensor) -> Tensor:
         return _quick_dropout(input, self.p) if self.training else input
 
-# %% ../nbs/32_kernels.ipynb #f873f431
+# %% ../nbs/32_kernels.ipynb #c8ff03d4
 def _attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:
@@ -53,18 +53,23 @@ def _attention(
     return torch.cat([part.transpose(1, 2) for part in parts], dim=2), None
 
 
+def _attention_mask(attention_mask: Tensor | None = None, **options: Any) -> Tensor | None:
+    if attention_mask is not None and not attention_mask.is_cpu:
+        options["allow_is_bidirectional_skip"] = False  # to see whether it hides anything, the host would wait
+    return AttentionMaskInterface()["sdpa"](attention_mask=attention_mask, **options)
+
+
 AttentionInterface.register("longdoc", _attention)
-AttentionMaskInterface.register("longdoc", AttentionMaskInterface()["sdpa"])
+AttentionMaskInterface.register("longdoc", _attention_mask)
 
 
 def use_quick_dropout(encoder: PreTrainedModel) -> None:
-    "Make each plain `nn.Dropout` in `encoder` a `QuickDropout`, and do likewise for its attention's."
+    "Make each plain `nn.Dropout` in `encoder` a `QuickDropout`, and give it our attention if it takes another."
     for module in encoder.modules():
         if type(module) is nn.Dropout:
             module.__class__ = QuickDropout
-    rates = [rate for name, rate in encoder.config.to_dict().items() if is_attention_dropout(name)]
-    if any(rates) and encoder.config._attn_implementation == "sdpa":
-        encoder.config._attn_implementation = "longdoc"
+    if attention_implementation(encoder) == "sdpa" and encoder.is_backend_compatible():
+        encoder.set_attn_implementation("longdoc")
 
 # %% ../nbs/32_kernels.ipynb #b066c38b
 @contextmanager
@@ -79,21 +84,21 @@ def sparse_lookups(table: nn.Module) -> Iterator[None]:
     finally:
         table.sparse = False
 
-# %% ../nbs/32_kernels.ipynb #fca51ef8
+# %% ../nbs/32_kernels.ipynb #ddb491f9
 _LEAST_ROWS, _LEAST_WEIGHTS = 64, 128 * 128  # a smaller product doesn't repay the call
 
 
 @cache
 def onednn_is_faster() -> bool:
     "Whether this is a processor on which oneDNN's fp32 products beat those that PyTorch would choose."
-    if not (torch.backends.mkl.is_available() and hasattr(torch.ops.mkldnn, "_linear_pointwise")):
+    if not (torch.backends.mkl.is_available() and onednn_linear()):
         return False
-    cpu = torch.cpu.get_capabilities()
+    cpu = cpu_capabilities()
     return "AMD" in cpu.get("cpu_name", "") and bool(cpu.get("avx512_f"))
 
 
 def _onednn_linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+    return onednn_linear()(rows, weight, bias, "none", [], "")
 
 
 def _filled(rows: Tensor) -> Tensor:

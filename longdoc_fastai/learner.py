@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LongDocLearner', 'longdoc_learner']
 
-# %% ../nbs/70_learner.ipynb #fc45dbe7
+# %% ../nbs/70_learner.ipynb #2758db2e
 import threading
 from collections.abc import Hashable, Mapping, Sequence
 from copy import deepcopy
@@ -42,9 +42,9 @@ from .starting import introduce_labels, scaled_for
 from .step import RecoveringLearner
 from .storage import save_folder
 from .targets import MULTI_LABEL, check_targets, target_kind
-from .thresholds import FitThreshold
+from .thresholds import FitThreshold, LabelThresholds
 
-# %% ../nbs/70_learner.ipynb #d7a61c24
+# %% ../nbs/70_learner.ipynb #492c793e
 class LongDocLearner(RecoveringLearner):
     "A `Learner` for a `ChunkedClassifier`."
 
@@ -58,6 +58,8 @@ class LongDocLearner(RecoveringLearner):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self.lock = threading.RLock()
+        if isinstance(getattr(self.loss_func, "thresh", None), torch.Tensor):  # as a plain tensor in an older export
+            self.threshold = self.threshold
 
     @property
     def _block_loss(self) -> Any:
@@ -85,14 +87,15 @@ class LongDocLearner(RecoveringLearner):
     @property
     def threshold(self) -> Any:
         "For a multi-label target, the probability above which a label is given: one number, or one for each label."
-        return self.loss_func.thresh
+        threshold = self.loss_func.thresh
+        return threshold.as_subclass(torch.Tensor) if isinstance(threshold, torch.Tensor) else threshold
 
     @threshold.setter
     def threshold(self, value: Any) -> None:
         values = torch.as_tensor(value, dtype=torch.float64)
         if values.shape not in ((), (self.model.n_out,)) or not ((values >= 0) & (values <= 1)).all():
             raise ValueError(f"threshold must be a probability, or {self.model.n_out} of them; not {value!r}.")
-        self.loss_func.thresh = values.float() if values.ndim else values.item()
+        self.loss_func.thresh = values.float().cpu().as_subclass(LabelThresholds) if values.ndim else values.item()
 
     def item_costs(self, dl: DataLoader) -> Sequence[float]:
         chunker = text_input(dl.dataset)[0].chunker

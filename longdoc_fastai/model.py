@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['T', 'Spread', 'ChunkedClassifier', 'evaluating', 'check_model_options']
 
-# %% ../nbs/37_model.ipynb #37c88327
+# %% ../nbs/37_model.ipynb #591dc394
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -17,19 +17,21 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from .arch import layer_groups, remove_capture_hooks
+from .arch import layer_groups
 from .checks import check_choice
 from .chunks import PAD
+from .compat import attention_implementation, checkpointed_layers, remove_capture_hooks
 from .encoder import encode_chunks
 from .heads import HEADS
 from .kernels import quick_products, sparse_lookups, use_quick_dropout
 from .pooling import CHUNK_POOLS
 from .recovery import Recovery
+from .transfers import on_host, send
 from .vectors import VectorCache
 
 T = TypeVar("T")
 
-# %% ../nbs/37_model.ipynb #597b542b
+# %% ../nbs/37_model.ipynb #be3228b1
 #: Runs an encoding function on chunks in its own way, given the length of each. `split_docs` spreads them over ranks.
 Spread = Callable[[Callable[[Tensor], Tensor], Tensor, list[int]], Tensor]
 
@@ -82,7 +84,7 @@ class ChunkedClassifier(nn.Module):
         "What the head reads: `[documents, chunks, width]` vectors, and the mask of the real ones."
         if x.ndim != 3:
             raise ValueError(f"Expected token ids as [documents, chunks, tokens], but their shape is {list(x.shape)}.")
-        x = x.as_subclass(Tensor)  # a fastai subclass would slow every operation in the encoder
+        x = on_host(x).as_subclass(Tensor)  # a fastai subclass would slow every operation in the encoder
         mask = x[..., 0] != PAD
         chunks = x[mask]
         if self.spread:
@@ -90,9 +92,10 @@ class ChunkedClassifier(nn.Module):
             encoded = self.spread(lambda share: self.attempt(lambda: self._encode(share)), chunks, lengths)
         else:
             encoded = self._encode(chunks)
-        vectors = encoded.new_zeros(*mask.shape, self.width).index_put_((mask,), encoded)
-        # A filler document has no chunk. One vector of zeros keeps every head's answer finite.
-        return vectors, mask | (torch.arange(mask.shape[1], device=mask.device) == 0)
+        places = send(mask.flatten().nonzero()[:, 0], encoded.device)
+        vectors = encoded.new_zeros(mask.numel(), self.width).index_copy_(0, places, encoded).unflatten(0, mask.shape)
+        mask[:, 0] = True  # a filler document has no chunk; one vector of zeros keeps every head's answer finite
+        return vectors, send(mask, encoded.device)
 
     def _encode(self, chunks: Tensor) -> Tensor:
         parameters = [*self.encoder.parameters(), *self.chunk_pool.parameters()]
@@ -112,25 +115,29 @@ class ChunkedClassifier(nn.Module):
     def _two_passes(self, chunks: Tensor, parameters: list[nn.Parameter]) -> Tensor:
         tolerate = self.recovery.tolerate if self.recovery else None
         share = self.backprop_frac if self.training else 1.0
-        return encode_chunks(self._embed_quickly, chunks, parameters, self.width, self.token_budget, tolerate, share)
+        options = self.width, self.token_budget, tolerate, share, self.encoder.device
+        return encode_chunks(self._embed_quickly, chunks, parameters, *options)
 
     def _embed_quickly(self, chunks: Tensor) -> Tensor:
         # A checkpointed layer runs again outside this block, and must then take the same path.
-        will_rerun = self.encoder.is_activation_checkpointing and torch.is_grad_enabled()
-        products = nullcontext() if will_rerun else quick_products(chunks.device)
+        will_rerun = torch.is_grad_enabled() and checkpointed_layers(self.encoder)
+        products = nullcontext() if will_rerun else quick_products(self.encoder.device)
         with sparse_lookups(self.encoder.get_input_embeddings()), products:
             return self.embed(chunks)
 
     def embed(self, chunks: Tensor) -> Tensor:
         "The vector of each of `[chunks, tokens]`, from one plain call of the encoder."
-        mask = chunks != PAD
-        pad_id = getattr(self.encoder.config, "pad_token_id", None) or 0
-        inputs = {"input_ids": chunks.long().masked_fill(~mask, pad_id), "attention_mask": mask.long()}
+        chunks, device = on_host(chunks), self.encoder.device
+        is_real, pad_id = chunks != PAD, getattr(self.encoder.config, "pad_token_id", None) or 0
+        ids, mask = send(chunks.long().masked_fill(~is_real, pad_id), device), send(is_real, device)
+        inputs: dict[str, Any] = {"input_ids": ids, "attention_mask": mask.long()}
         if self._has_global_attention:
-            inputs["global_attention_mask"] = torch.zeros_like(inputs["attention_mask"])
+            inputs["global_attention_mask"] = torch.zeros_like(ids)
             inputs["global_attention_mask"][:, 0] = 1
+        elif device.type != "cpu" and attention_implementation(self.encoder) == "longdoc" and is_real.all():
+            inputs["attention_mask"] = None  # which allows flash attention
         states = self.encoder(**inputs)[0]
-        with torch.autocast(chunks.device.type, enabled=False):
+        with torch.autocast(device.type, enabled=False):
             return self.chunk_pool(states.float(), mask)
 
     @property
@@ -155,6 +162,11 @@ class ChunkedClassifier(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         remove_capture_hooks(self.encoder)
         return super().__getstate__() | {"spread": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if self.encoder.use_kernels:  # an export of 0.1.0, which would fetch kernels from the hub on a GPU
+            self.encoder.use_kernels = False
 
 
 @contextmanager

@@ -106,7 +106,7 @@ def _shortened(chunker: Chunker, batch: list[Document], most_tokens: int) -> Ten
     chunks[(chunks != PAD).sum(dim=1).cumsum(dim=0) > most_tokens] = PAD
     return x
 
-# %% ../nbs/56_planning.ipynb #f7d7c539
+# %% ../nbs/56_planning.ipynb #e75e3c37
 class _Probe:
     "Training steps that change nothing, and their times."
 
@@ -183,10 +183,10 @@ def _measure(learn: Learner, chunker: Chunker, device: torch.device) -> dict[str
     make_resident(model)
     with PeakMemory(device) as peak:
         before = used_bytes(device)
-        probe.step_seconds(batches[0].to(device))  # only to warm up
-        steps = [_typical(probe.step_seconds, x.to(device)) for x in batches[1:]]
+        probe.step_seconds(batches[0])  # only to warm up
+        steps = [_typical(probe.step_seconds, x) for x in batches[1:]]
     lengths = [[n for n in (x != PAD).sum(dim=2).flatten().tolist() if n] for x in batches]
-    sample, n_tokens = batches[1].to(device), work_of(lengths[1:2], training=False)[0]
+    sample, n_tokens = batches[1], work_of(lengths[1:2], training=False)[0]
     first_pass, inference = (_typical(probe.forward_seconds, sample, mode) / n_tokens for mode in (True, False))
     in_step, extra = work_of(lengths[1:])
     both_passes = max(sum(passes for passes, _ in steps) - first_pass * extra, first_pass * in_step) / in_step

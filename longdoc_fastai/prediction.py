@@ -83,7 +83,7 @@ def _batches(
     if batch:
         yield batch
 
-# %% ../nbs/55_prediction.ipynb #74ce6416
+# %% ../nbs/55_prediction.ipynb #733267d3
 def autocast_of(learn: Learner, device: torch.device) -> torch.autocast:
     "The precision that `to_fp16` or `to_bf16` asked for, which fastai applies on CUDA only."
     mode = getattr(getattr(learn, "mixed_precision", None), "amp_mode", None) if device.type == "cuda" else None
@@ -131,8 +131,8 @@ def prediction_table(learn: Learner, source: Any, text_col: Hashable | None = No
     has_bar = hasattr(learn, "progress")  # `no_bar` removes it
     waiting = with_progress(texts, len(texts), "Predicting") if has_bar else texts
     for batch in _batches(map(chunker.cut, waiting)):
-        with predicting(learn) as (model, device):
-            scores.append(model(batch_of(chunker, batch).to(device)).float().cpu())
+        with predicting(learn) as (model, _):
+            scores.append(model(batch_of(chunker, batch)).float().cpu())
         counts += [(len(d.ids), len(chunker.kept_spans(d)), chunker.dropped_tokens(d)) for d in batch]
     n_tokens, n_chunks, n_dropped = np.array(counts, dtype=int).reshape(-1, 3).T
     report_dropped(chunker, list(zip(n_tokens, n_dropped, strict=True)))

@@ -33,12 +33,12 @@ def scaled_for(dls: DataLoaders, head: nn.Module) -> nn.Module:
     targets = torch.stack(list(dls.train_ds.tls[-1])).as_subclass(Tensor)
     return Rescaled(head, targets.view(len(targets), -1))
 
-# %% ../nbs/57_starting.ipynb #f107851d
+# %% ../nbs/57_starting.ipynb #f66c1c07
 def _vectors_of(learn: Learner, documents: list[Document]) -> Tensor:
     "The vector of each document's first chunk."
     chunks = batch_of(text_input(learn.dls.train_ds)[0].chunker, documents)[:, 0].as_subclass(Tensor)
     with predicting(learn) as (model, device):
-        encode = partial(encode_chunks, model.embed, chunks.to(device), [], model.width)
+        encode = partial(encode_chunks, model.embed, chunks, [], model.width, device=device)
         return model.attempt(lambda: encode(model.token_budget)).cpu()
 
 

@@ -5,17 +5,19 @@
 # %% auto #0
 __all__ = ['StartAt', 'RecoveringLearner']
 
-# %% ../nbs/54_step.ipynb #f22781cf
+# %% ../nbs/54_step.ipynb #2ba92adb
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from fastai.callback.core import CancelEpochException
+from fastai.learner import Learner
 
+from .compat import add_all, check_loop_steps
 from .distributed import EqualizedLearner
 from .recovery import is_out_of_memory, no_room
 
-# %% ../nbs/54_step.ipynb #a73b9a5b
+# %% ../nbs/54_step.ipynb #6bd4c453
 class _RedoBatch(Exception):
     pass
 
@@ -76,11 +78,13 @@ class RecoveringLearner(EqualizedLearner):
         if self.ranks:
             outcomes = self.ranks.meet("end a backward pass", outcomes[0])
         redo, self.model.token_budget = any(failed for failed, _ in outcomes), min(budget for _, budget in outcomes)
+        sums = {}
         for parameter, gradient in earlier.items():
             if redo or parameter.grad is None:
                 parameter.grad = gradient
             elif gradient is not None:
-                parameter.grad += gradient
+                sums[parameter.grad] = gradient
+        add_all(list(sums), list(sums.values()))
         if redo:
             raise _RedoBatch
 
@@ -101,6 +105,7 @@ class RecoveringLearner(EqualizedLearner):
         self.model.zero_grad()
 
     def fit(self, *args: Any, **kwargs: Any) -> None:
+        check_loop_steps(Learner)
         self.model.zero_grad()  # an earlier fit may have ended in the middle of a step
         self.is_fitting = True
         try:

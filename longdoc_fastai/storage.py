@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['HEAD_FILE', 'USUAL_FILES', 'CHUNKING', 'new_parts', 'save_folder']
 
-# %% ../nbs/65_storage.ipynb #66a4b4d5
+# %% ../nbs/65_storage.ipynb #7b35b7e9
 import warnings
 from pathlib import Path
 from typing import Any
@@ -19,9 +19,9 @@ from safetensors.torch import save_file
 from torch import nn
 
 from . import __version__
-from .arch import quiet_transformers
 from .block import text_input
 from .cleaning import strip_html
+from .compat import attention_implementation, quiet_transformers
 from .heads import HEADS, Rescaled, unscaled
 from .manifest import write_folder
 from .pooling import CHUNK_POOLS
@@ -46,7 +46,7 @@ def _as_json(label: Any) -> Any:
         raise TypeError(f"save_pretrained stores labels as JSON, which has no {label!r}. Use texts or numbers.")
     return label
 
-# %% ../nbs/65_storage.ipynb #de168f8e
+# %% ../nbs/65_storage.ipynb #bdfc1df2
 def _columns(rows: Any) -> list[Any]:
     return [_as_json(name) for name in getattr(rows.tfms, "cols", []) if isinstance(name, str | int)]
 
@@ -88,7 +88,7 @@ def _settings(learn: Learner) -> dict[str, Any]:
         "pool": _name_of(type(unscaled(model.head)), HEADS),
         "rescaled": is_rescaled,
         "chunk_pool": _name_of(type(model.chunk_pool), CHUNK_POOLS),
-        "eager_attention": model.encoder.config._attn_implementation == "eager",
+        "eager_attention": attention_implementation(model.encoder) == "eager",
         "target": _target_settings(learn),
     }
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ShareWork', 'GlobalBatch']
 
-# %% ../nbs/44_trainer.ipynb #a67e54aa
+# %% ../nbs/44_trainer.ipynb #17bdfbc0
 from collections.abc import Callable, Sequence
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -22,10 +22,11 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from .agreement import check_same_data, copy_from_first, fingerprint, item_fingerprints
+from .compat import release_ddp
 from .equalize import ShardedDL, as_fastai_loader
 from .ranks import Ranks
 
-# %% ../nbs/44_trainer.ipynb #1d18b553
+# %% ../nbs/44_trainer.ipynb #0f95f2af
 class ShareWork(Callback):
     "Gives each rank its share of every batch, and averages their gradients."
 
@@ -109,10 +110,8 @@ class ShareWork(Callback):
     after_pred = after_cancel_batch = _restore_model
 
     def _drop_ddp(self) -> None:
-        if isinstance(self.ddp, DistributedDataParallel):
-            self.ddp._remove_autograd_hooks()  # or they would outlive it, on the parameters
-        self.ddp = None
-        self.group.accelerator._models.clear()
+        wrappers, self.ddp = [self.ddp] * isinstance(self.ddp, DistributedDataParallel), None
+        release_ddp(self.group.accelerator, wrappers)
 
     def after_fit(self) -> None:
         self._restore_model()

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['checksum', 'VectorCache']
 
-# %% ../nbs/33_vectors.ipynb #b0b31e9d
+# %% ../nbs/33_vectors.ipynb #567ad151
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from hashlib import blake2b
@@ -16,17 +16,19 @@ import torch
 from torch import Tensor
 
 from .chunks import PAD
+from .compat import change_count
+from .transfers import send
 
-# %% ../nbs/33_vectors.ipynb #0ec811ba
+# %% ../nbs/33_vectors.ipynb #95cf7cb4
 def checksum(weights: Sequence[Tensor]) -> bytes:
     "A hash that changes when `weights` do."
-    digest = blake2b(digest_size=16)
+    sums = []
     for weight in weights:
         bits = weight.detach().float().reshape(len(weight) if weight.ndim else 1, -1).view(torch.int32)
-        digest.update(torch.cat([bits.sum(dim=axis, dtype=torch.int32) for axis in (0, 1)]).cpu().numpy().tobytes())
-    return digest.digest()
+        sums += [bits.sum(dim=axis, dtype=torch.int32) for axis in (0, 1)]
+    return blake2b(torch.cat(sums).cpu().numpy().tobytes(), digest_size=16).digest()
 
-# %% ../nbs/33_vectors.ipynb #d7d3291f
+# %% ../nbs/33_vectors.ipynb #7b5bf8c7
 class VectorCache:
     "The vectors of the chunks that one state of an encoder has read."
 
@@ -34,7 +36,7 @@ class VectorCache:
         self.vectors: dict[bytes, np.ndarray] = {}
         self._made_by: tuple[Any, ...] = ()
         self._added: dict[bytes, np.ndarray] | None = None
-        self._checked_versions: list[tuple[int, int]] = []
+        self._checked_versions: list[tuple[int, object]] = []
 
     def __reduce__(self) -> tuple[Any, ...]:
         return VectorCache, ()
@@ -55,7 +57,7 @@ class VectorCache:
             self._added.clear()
 
     def _drop_if_stale(self, weights: Sequence[Tensor], device: torch.device) -> None:
-        versions = [(weight.data_ptr(), weight._version) for weight in weights]
+        versions = [(weight.data_ptr(), change_count(weight)) for weight in weights]
         precision = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
         made_by = self._made_by[0] if versions == self._checked_versions else checksum(weights), precision
         if made_by != self._made_by:
@@ -66,7 +68,7 @@ class VectorCache:
         "`encode(chunks)`, computing only the vectors that are not known. `weights` are all that `encode` uses."
         if not len(chunks) or (self._added is None and not self.vectors):
             return encode(chunks)
-        self._drop_if_stale(weights, chunks.device)
+        self._drop_if_stale(weights, device := weights[0].device)
         keys = [blake2b(row[row != PAD].tobytes(), digest_size=16).digest() for row in chunks.int().cpu().numpy()]
         rows = {key: row for row, key in enumerate(keys) if key not in self.vectors}
         new = dict(zip(rows, encode(chunks[list(rows.values())]).cpu().numpy(), strict=True)) if rows else {}
@@ -74,4 +76,4 @@ class VectorCache:
             self._added |= new
             self.vectors |= new
         found = np.stack([new[key] if key in new else self.vectors[key] for key in keys])
-        return torch.from_numpy(found).to(chunks.device)
+        return send(torch.from_numpy(found), device)

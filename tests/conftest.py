@@ -1,3 +1,4 @@
+import os
 from functools import cache
 
 import pytest
@@ -6,6 +7,20 @@ from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", help="Where test_device.py runs: standin, cuda or mps. Without it, it doesn't.")
+
+
+def pytest_configure(config):
+    if not config.getoption("device"):  # the other tests compare with references on the CPU
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def pytest_ignore_collect(collection_path, config):
+    if collection_path.name.startswith("test_"):
+        return (collection_path.name == "test_device.py") != bool(config.getoption("device")) or None
 
 
 @pytest.fixture(scope="session")

@@ -132,11 +132,11 @@ def record_encoder_calls(model):
 
 
 class CpuMixedPrecision(MixedPrecision):
-    """fastai's callback with autocast and the loss scale on the CPU, where the stock one does nothing."""
+    """fastai's callback with autocast and the loss scale on the data's device. The stock one knows CUDA alone."""
 
     name = "mixed_precision"
 
     def before_fit(self):
         dtype = torch.float16 if self.amp_mode == AMPMode.FP16 else torch.bfloat16
-        self.autocast, self.scales = torch.autocast("cpu", dtype), []
-        self.learn.scaler = torch.amp.GradScaler("cpu", **self.kwargs)
+        self.autocast, self.scales = torch.autocast(self.dls.device.type, dtype), []
+        self.learn.scaler = torch.amp.GradScaler(self.dls.device.type, **self.kwargs)

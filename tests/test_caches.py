@@ -76,13 +76,11 @@ def test_an_unusable_cache_is_a_warning(arch):
         assert len(tokens(make_dls(arch, big_df(), token_cache="a_file/cache"))) == 60
 
 
-def test_threads_give_the_tokens_of_one(arch):
-    alone, earlier = tokens(make_dls(arch, big_df(), token_cache=False)), torch.get_num_threads()
-    torch.set_num_threads(3)
-    try:
-        assert tokens(make_dls(arch, big_df(), token_cache=False)) == alone
-    finally:
-        torch.set_num_threads(earlier)
+def test_threads_give_the_tokens_of_one(arch, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    alone = tokens(make_dls(arch, big_df(), token_cache=False))
+    monkeypatch.setenv("OMP_NUM_THREADS", "3")
+    assert tokens(make_dls(arch, big_df(), token_cache=False)) == alone
 
 
 def test_another_process_gets_the_files_not_the_tokens(arch):

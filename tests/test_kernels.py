@@ -121,5 +121,5 @@ def test_memory_does_not_grow_with_each_new_length():
     [("AMD EPYC 9654", True, True), ("AMD Ryzen 7 5800X", False, False), ("Intel Xeon 8480+", True, False)],
 )
 def test_which_processors_get_onednn(monkeypatch, name, avx512, expected):
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": name, "avx512_f": avx512})
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"cpu_name": name, "avx512_f": avx512}, raising=False)
     assert onednn_is_faster.__wrapped__() is expected

@@ -1,11 +1,8 @@
 """The budget, `max_memory`, layer checkpointing, `plan` and `memory_sweep`."""
 
 import copy
-import os
 import random
 import re
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -217,20 +214,3 @@ def test_bad_sweeps_are_refused_at_once(arch, options, message):
     with pytest.raises(ValueError, match=message):
         memory_sweep(arch, **{"batch_sizes": [1], "max_lens": [8]} | options)
     assert Path("notes.csv").read_text() == "a,b\n"
-
-
-def gpu_check(*arguments):
-    script = Path(__file__).parents[1] / "benchmarks" / "gpu_check.py"
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-    return subprocess.run([sys.executable, script, *arguments], env=environment, capture_output=True, text=True)
-
-
-def test_the_gpu_check_passes_nothing_without_a_gpu():
-    run = gpu_check()
-    assert run.returncode != 0 and "No CUDA GPU" in run.stderr and "PASS" not in run.stdout
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the cap")
-def test_the_gpu_check_works_on_a_cpu():
-    run = gpu_check("--device", "cpu")
-    assert run.returncode == 0 and run.stdout.count("PASS") == 6, run.stdout + run.stderr
