@@ -3,7 +3,8 @@ BIN := .venv/bin
 GENERATED := longdoc_fastai examples
 
 # One thread a process: the tests run side by side, and many of them start ranks of their own.
-QUIET := OMP_NUM_THREADS=1 MPLBACKEND=agg
+# Without compiled modules, each of those processes would take twice as long to start.
+QUIET := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 MPLBACKEND=agg
 DEVICE ?= standin
 TESTS ?= tests
 

@@ -13,7 +13,17 @@ from nbclient import NotebookClient
 
 ROOT = Path(__file__).resolve().parents[1]
 STAGE, SITE = ROOT / "_proc", ROOT / "_docs"
-GUIDES = ["installing", "guide", "files", "command-line", "storage", "several-gpus", "out-of-memory", "how-it-works", "benchmarks"]
+GUIDES = [
+    "installing",
+    "guide",
+    "files",
+    "command-line",
+    "storage",
+    "several-gpus",
+    "out-of-memory",
+    "how-it-works",
+    "benchmarks",
+]
 # By the first digit of a notebook's number.
 PARTS = {
     "Text in": "01",

@@ -196,6 +196,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                    'longdoc_fastai/compat.py'),
                                        'longdoc_fastai.compat.enable_layer_checkpointing': ( 'compat.html#enable_layer_checkpointing',
                                                                                              'longdoc_fastai/compat.py'),
+                                       'longdoc_fastai.compat.let_gloo_finish': ('compat.html#let_gloo_finish', 'longdoc_fastai/compat.py'),
                                        'longdoc_fastai.compat.onednn_linear': ('compat.html#onednn_linear', 'longdoc_fastai/compat.py'),
                                        'longdoc_fastai.compat.quiet_transformers': ( 'compat.html#quiet_transformers',
                                                                                      'longdoc_fastai/compat.py'),

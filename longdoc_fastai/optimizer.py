@@ -15,12 +15,12 @@ from fastai.optimizer import Optimizer
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-# %% ../nbs/50_optimizer.ipynb #646c7c0b
+# %% ../nbs/50_optimizer.ipynb #5b76a8b8
 class FusedAdam(Optimizer):
     "AdamW that steps all tensors of equal settings in one call."
 
     def step(self, closure: None = None) -> None:
-        alike = defaultdict(list)
+        alike: dict[Any, list[Any]] = defaultdict(list)
         for p, _, state, hypers in self.all_params(with_grad=True):
             if "step" not in state:
                 state |= {"grad_avg": torch.zeros_like(p), "sqr_avg": torch.zeros_like(p), "step": 0}

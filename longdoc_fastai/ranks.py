@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['T', 'TIMEOUT', 'Ranks', 'join_ranks', 'first_rank_writes']
 
-# %% ../nbs/41_ranks.ipynb #94789bc2
+# %% ../nbs/41_ranks.ipynb #50e9daf5
 import os
 import sys
 import traceback
@@ -25,14 +25,14 @@ from accelerate.utils import InitProcessGroupKwargs, parse_flag_from_env
 from fastai.torch_core import num_distrib, rank_distrib
 from torch import Tensor
 
-from .compat import reset_accelerate
+from .compat import let_gloo_finish, reset_accelerate
 from .devices import select_rank_gpu
 from .sharding import Deal, deal_rows
 from .transfers import send
 
 T = TypeVar("T")
 
-# %% ../nbs/41_ranks.ipynb #36771a37
+# %% ../nbs/41_ranks.ipynb #e53cfd63
 #: How long a rank waits for another, which may be tokenizing or writing. One that has died is noticed at once.
 TIMEOUT = timedelta(hours=6)
 
@@ -46,7 +46,7 @@ class Ranks:
         # accelerate may say "cpu:0", to which `torch.load` cannot map a file.
         self.device = torch.device("cpu") if accelerator.device.type == "cpu" else accelerator.device
         self.rank, self.world = dist.get_rank(), dist.get_world_size()
-        self.hosts = dist.new_group(backend="gloo", timeout=timeout)
+        self.hosts: Any = dist.new_group(backend="gloo", timeout=timeout)
 
     def meet(self, purpose: str, value: Any = None) -> list[Any]:
         "Wait for all ranks, which must come for the same `purpose`, and return the `value` of each."
@@ -96,7 +96,7 @@ class _Gather(torch.autograd.Function):
         world = dist.get_world_size()
         return gradient.chunk(world)[dist.get_rank()] * world
 
-# %% ../nbs/41_ranks.ipynb #35518ebb
+# %% ../nbs/41_ranks.ipynb #f239fce8
 @contextmanager
 def join_ranks(device: torch.device, **accelerator_options: Any) -> Iterator[Ranks | None]:
     "The `Ranks` of this job on devices of `device`'s type, or `None` if there is only one process."
@@ -132,6 +132,7 @@ def join_ranks(device: torch.device, **accelerator_options: Any) -> Iterator[Ran
                 dist.group.WORLD.abort()  # NCCL would wait for operations that will never finish
         raise
     finally:
+        let_gloo_finish()
         if own_group:
             dist.destroy_process_group()
             reset_accelerate()  # so that the next `Accelerator` starts a group

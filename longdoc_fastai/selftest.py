@@ -68,7 +68,7 @@ def _change_in_a_fit(learn: LongDocLearner) -> Tensor:
         learn.fit(1, 1e-2)
     return _flat(learn.model.parameters()) - before
 
-# %% ../nbs/76_selftest.ipynb #d8a7a7c9
+# %% ../nbs/76_selftest.ipynb #711bbab1
 @contextmanager
 def _only_more_memory(device: torch.device, n_bytes: int) -> Iterator[None]:
     if gpu := gpu_module(device):
@@ -110,7 +110,7 @@ class SelfTest:
         set_seed(0)
         rows = [(" ".join(random.choices(_WORDS, k=length)), i % 2) for i, length in enumerate(lengths)]
         df = pd.DataFrame(rows, columns=["text", "label"]).assign(is_valid=False)
-        data = {"bs": bs, "shuffle": False, "device": self.device, "token_cache": False}
+        data: dict[str, Any] = {"bs": bs, "shuffle": False, "device": self.device, "token_cache": False}
         dls = ChunkedTextDataLoaders.from_df(df, valid_col="is_valid", arch=self.arch, **data)
         config = {"hidden_dropout_prob": dropout, "attention_probs_dropout_prob": dropout}
         # Plain SGD, because Adam and clipping would hide a gradient that is off by a factor.

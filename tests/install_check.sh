@@ -7,7 +7,7 @@ uv="$checkout/.venv/bin/uv"
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 cd "$scratch"
-unset UV_CONSTRAINT PYTHONPATH
+unset UV_CONSTRAINT PYTHONDONTWRITEBYTECODE PYTHONPATH
 
 git clone -q "$checkout" clone
 "$uv" build -q --python "$checkout/.venv/bin/python" --out-dir dist clone

@@ -18,9 +18,8 @@ LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "
 
 # The server imports the libraries once and has never started a thread, so forking from it is quick and safe.
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    ["fastai.text.all", "longdoc_fastai.learner", "transformers.models.bert.modeling_bert", "pytest", "hypothesis"]
-)
+_context.set_forkserver_preload(["preloaded"])
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
 
 
 def free_port():

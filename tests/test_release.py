@@ -1,0 +1,100 @@
+"""All later code keeps the names of a release, and opens what it stored. `release.py` wrote those files."""
+
+import inspect
+import json
+import subprocess
+import sys
+from functools import reduce
+from importlib import import_module
+
+import pandas as pd
+import pytest
+import torch
+from fastai.learner import load_learner
+from helpers import SAVED, make_df, make_dls, quiet
+from release import KINDS, TEXTS, answers, learner_of, library_versions, parameters
+
+RELEASE = SAVED / "release-0.1.0"
+EXPECTED = json.loads((RELEASE / "expected.json").read_text())
+same_libraries = pytest.mark.skipif(EXPECTED["versions"] != library_versions(), reason="a pickle needs its libraries")
+
+
+def fault_in(old, function):
+    """Why a call that fitted the `old` parameters may no longer fit, or mean something else."""
+    old, new = ([line.split(" ", 2) for line in lines] for lines in (old, parameters(function)))
+    takes_any = {kind for kind, _, _ in new} >= {"VAR_POSITIONAL", "VAR_KEYWORD"}
+    for position, (kind, name, default) in enumerate(old):
+        place = next((i for i, (_, other, _) in enumerate(new) if other == name), None)
+        if place is None:
+            if not takes_any:
+                return f"{name} is gone"
+        elif kind == "POSITIONAL_OR_KEYWORD" and (place, new[place][0]) != (position, kind):
+            return f"{name} has moved"
+        elif default and new[place][2] != default:
+            return f"{name} has another default"
+    added = [(kind, name, default) for kind, name, default in new if name not in [line[1] for line in old]]
+    return next((f"{name} is new" for kind, name, default in added if not default and "VAR" not in kind), None)
+
+
+def test_the_comparison_of_signatures_finds_breaks():
+    old = parameters(lambda a, b=1: None)
+    kept, broken = (
+        [lambda a, b=1, c=2: None],
+        [lambda a: 0, lambda a, b=2: 0, lambda a, c=1, b=1: 0, lambda a, b=1, *, c: 0],
+    )
+    assert [bool(fault_in(old, function)) for function in kept + broken] == [False] + [True] * 4
+
+
+def test_every_name_is_still_there_with_its_signature():
+    faults = {}
+    for path, old in json.loads((RELEASE / "names.json").read_text()).items():
+        module, *names = path.split(".")
+        value = reduce(getattr, names, import_module(f"longdoc_fastai.{module}"))
+        if old is not None and (inspect.isclass(value) or inspect.isroutine(value)) and (fault := fault_in(old, value)):
+            faults[path] = fault
+    assert not faults
+
+
+def assert_same_answers(found, expected):
+    assert (found["types"], found["texts"]) == (expected["types"], expected["texts"])
+    for name in ("outputs", "effects"):
+        torch.testing.assert_close(found[name], expected[name], atol=1e-5, rtol=0)
+    pd.testing.assert_frame_equal(pd.DataFrame(found["table"]), pd.DataFrame(expected["table"]), atol=1e-5)
+
+
+@same_libraries
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_export_answers_as_it_did_and_trains_on(kind):
+    learn = load_learner(RELEASE / f"{kind}.export")
+    assert_same_answers(answers(learn), EXPECTED["answers"][kind])
+    columns, data, _ = KINDS[kind]
+    learn.dls = make_dls(str(RELEASE / "encoder"), make_df().assign(**columns), **data)
+    quiet(learn).fit(1)
+    learn.export()
+    learn.save_pretrained("model")
+    assert load_learner("export.pkl").predict_df(TEXTS).equals(learn.predict_df(TEXTS))
+
+
+@same_libraries
+def test_exports_open_in_a_process_that_has_imported_nothing_of_ours():
+    code = "import sys; from fastai.learner import load_learner; print(*(type(load_learner(f)).__name__ for f in sys.argv[1:]))"
+    files = [RELEASE / "multi.export", RELEASE / "equalized.export"]
+    run = subprocess.run([sys.executable, "-c", code, *files], capture_output=True, text=True)
+    assert run.stdout.split() == ["LongDocLearner", "EqualizedLearner"], run.stderr
+
+
+@pytest.mark.filterwarnings("error:.*optimizer state")
+@pytest.mark.parametrize("kind", KINDS)
+def test_saved_weights_load_with_their_optimizer(kind):
+    learn = learner_of(kind, str(RELEASE / "encoder")).load(str(RELEASE / kind))
+    torch.testing.assert_close(answers(learn)["outputs"], EXPECTED["answers"][kind]["outputs"], atol=1e-5, rtol=0)
+    learn.fit(1)
+    assert {state["step"] for state in learn.opt.state_dict()["state"]} == {9}
+
+
+def test_former_modules_give_their_names_to_a_star_import():
+    names = {}
+    exec("from longdoc_fastai.demo import *; from longdoc_fastai.model import *", names)
+    assert {"load_addresses", "ChunkedClassifier", "evaluating"} <= set(names)
+    with pytest.raises(ImportError):
+        exec("from longdoc_fastai.shards import no_such_name")
