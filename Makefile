@@ -16,14 +16,14 @@ demo: .venv/.demo
 test: .venv/.dev
 	$(QUIET) $(BIN)/nbdev-test --n-workers 2
 	$(QUIET) $(BIN)/nbdev-test examples
-	$(QUIET) $(BIN)/pytest -q -n 2
+	$(QUIET) $(BIN)/pytest -q -n 2 --dist worksteal
 	$(MAKE) test-device
 
 test-device: .venv/.dev
-	$(QUIET) $(BIN)/pytest -q -n 2 --device $(DEVICE)
+	$(QUIET) $(BIN)/pytest -q -n 2 --dist worksteal --device $(DEVICE)
 
 test-oldest: .venv-oldest/.test
-	$(QUIET) .venv-oldest/bin/pytest -q -n 2 $(TESTS)
+	$(QUIET) .venv-oldest/bin/pytest -q -n 2 --dist worksteal $(TESTS)
 
 test-install: .venv/.dev
 	tests/install_check.sh

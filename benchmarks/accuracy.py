@@ -16,9 +16,9 @@ from sklearn.multiclass import OneVsRestClassifier
 from sklearn.preprocessing import MultiLabelBinarizer
 
 from longdoc_fastai import ChunkedTextDataLoaders, LongDocLearner, longdoc_learner, set_seed
-from longdoc_fastai.demo import load_addresses
-from longdoc_fastai.metrics import usual_metrics
-from longdoc_fastai.targets import target_kind
+from longdoc_fastai.cli.sotu_demo import load_addresses
+from longdoc_fastai.data.target_blocks import target_of
+from longdoc_fastai.evaluate.metrics import usual_metrics
 
 
 @dataclass(frozen=True)
@@ -86,7 +86,7 @@ def trained(df: pd.DataFrame, recipe: Recipe, seed: int, **data: Any) -> LongDoc
     set_seed(seed)
     known = df[df.split != "test"]
     dls = ChunkedTextDataLoaders.from_df(known, valid_col="split", arch=recipe.arch, **recipe.data | data)
-    learn = longdoc_learner(dls, metrics=usual_metrics(target_kind(dls.train_ds)), **recipe.learner)
+    learn = longdoc_learner(dls, metrics=usual_metrics(target_of(dls.train_ds).kind), **recipe.learner)
     with learn.no_bar(), learn.no_logging():
         learn.fit_one_cycle(recipe.epochs, recipe.lr) if recipe.lr else learn.fine_tune(recipe.epochs)
     return learn

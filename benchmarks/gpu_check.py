@@ -2,7 +2,7 @@
 
 import sys
 
-from longdoc_fastai.cli import main
+from longdoc_fastai.cli.app import main
 
 on_cpu = "cpu" in sys.argv or "--device=cpu" in sys.argv
 main(["check", "--device", "cuda", *sys.argv[1:], *["--bench"] * (not on_cpu)], prog_name="longdoc")

@@ -9,15 +9,15 @@ from pathlib import Path
 
 from common import TINY_BERT, read_set
 
-from longdoc_fastai.chunks import Chunker
-from longdoc_fastai.sharding import Deal, deal_rows, plan_steps
+from longdoc_fastai.distributed.index_plan import Deal, deal_rows, plan_steps
+from longdoc_fastai.model.encoders import EncoderChunker
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("data", type=Path, help="the folder that holds cuad.jsonl.gz")
 parser.add_argument("--epochs", type=int, default=20)
 args = parser.parse_args()
 
-chunker = Chunker(TINY_BERT)
+chunker = EncoderChunker(TINY_BERT)
 chunks = [chunker.chunk_lengths(chunker.cut(text)).tolist() for text in read_set(args.data, "cuad").text]
 tokens = list(map(sum, chunks))
 

@@ -17,7 +17,8 @@ from common import MINILM, in_fresh_process, peak_mb, read_set
 from torch import nn
 from transformers import AutoModel, AutoTokenizer
 
-from longdoc_fastai import ChunkedTextDataLoaders, kernels, longdoc_learner
+from longdoc_fastai import ChunkedTextDataLoaders, longdoc_learner
+from longdoc_fastai.model import kernels
 
 BATCH, RATE = 4, 5e-5
 
@@ -115,7 +116,7 @@ def ceiling(reviews: pd.DataFrame, train: bool) -> dict[str, float]:
     batches = torch.randint(1000, 20_000, (round(count_tokens(reviews) / 1024), 8, 128))
     start = perf_counter()
     for ids in batches:
-        with torch.set_grad_enabled(train), kernels.quick_products(ids.device):
+        with torch.set_grad_enabled(train), kernels.fast_linear_layers(ids.device):
             states = encoder(ids)[0]
         if train:
             states[..., 0].mean().backward()
@@ -189,7 +190,7 @@ def report(data: str, threads: int, rounds: int, only: str) -> None:
     torch.set_num_threads(threads)
     n_tokens, first = count_tokens(read_reviews(data)), {}
     print(f"{n_tokens:,} tokens, {threads} thread(s); oneDNN is {'on' if kernels.onednn_is_faster() else 'off'}")
-    with kernels.quick_products(torch.device("cpu")):
+    with kernels.fast_linear_layers(torch.device("cpu")):
         our_rate = gflops()
     print(f"fp32 products: {gflops():.0f} GFLOPS in plain PyTorch, and {our_rate:.0f} in our passes\n")
     print("| Work | Method | Tokens a second | Ratio | Peak MB | Padding | Time outside |\n" + "|---" * 7 + "|")

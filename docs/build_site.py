@@ -24,17 +24,7 @@ GUIDES = [
     "how-it-works",
     "benchmarks",
 ]
-# By the first digit of a notebook's number.
-PARTS = {
-    "Text in": "01",
-    "Files": "2",
-    "The model": "3",
-    "Several ranks": "4",
-    "Training and predicting": "5",
-    "Explaining and storing": "6",
-    "The learner": "7",
-    "The command line": "8",
-}
+PARTS = ["utils", "text", "io", "targets", "model", "data", "distributed", "inference", "train", "evaluate", "cli"]
 
 
 def stage_page(page: Path, name: str) -> None:
@@ -65,12 +55,12 @@ def sidebar() -> list[object]:
     def notebooks(pattern: str) -> list[str]:
         return sorted(path.relative_to(STAGE).as_posix() for path in STAGE.glob(pattern))
 
-    api = [{"section": part, "contents": notebooks(f"[{digits}]*.ipynb")} for part, digits in PARTS.items()]
+    api = [{"section": part, "contents": notebooks(f"{part}/*.ipynb")} for part in PARTS]
     return [
         {"text": "Overview", "href": "index.md"},
         {"section": "Tutorials", "contents": notebooks("tutorials/*.ipynb")},
         {"section": "Guides", "contents": [f"docs/{name}.md" for name in GUIDES]},
-        {"section": "API", "contents": api},
+        {"section": "API", "contents": [*notebooks("*.ipynb"), *api]},
         "CONTRIBUTING.md",
     ]
 

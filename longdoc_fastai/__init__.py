@@ -4,31 +4,36 @@
 Nothing is imported before a name is asked for.
 """
 
+import sys
 from functools import cache
 from importlib import import_module
 from typing import Any
+
+from .former import FormerModules
 
 __version__ = "0.1.0"
 
 _FASTAI_MODULES = ("fastai.distributed", "fastai.text.all")
 _OWN_NAMES = {
-    "block": ("ChunkedTextBlock",),
-    "chunks": ("Sections",),
-    "cleaning": ("strip_html",),
-    "dataloaders": ("ChunkedTextDataLoaders",),
-    "equalize": ("EqualizeBatches",),
+    "text.chunks": ("Sections",),
+    "text.html": ("strip_html",),
+    "model.classifier": ("ChunkedClassifier",),
+    "data.block": ("ChunkedTextBlock",),
+    "data.dataloaders": ("ChunkedTextDataLoaders",),
+    "distributed.equalize": ("EqualizeBatches",),
+    "train.resume": ("ResumeCallback",),
+    "evaluate.metrics": ("MicroF1",),
+    "evaluate.sweep": ("memory_sweep", "plot_sweep"),
     "learner": ("LongDocLearner", "longdoc_learner"),
     "loading": ("load_longdoc",),
-    "metrics": ("MicroF1",),
-    "model": ("ChunkedClassifier",),
-    "resume": ("ResumeCallback",),
-    "sweep": ("memory_sweep", "plot_sweep"),
 }
+
+sys.meta_path.append(FormerModules())
 
 
 @cache
 def _public_names() -> dict[str, Any]:
-    import_module(f"{__name__}.versions").check_versions()
+    import_module(f"{__name__}.compat").check_versions()
     names: dict[str, Any] = {}
     for module in map(import_module, _FASTAI_MODULES):
         exported = getattr(module, "__all__", [name for name in vars(module) if not name.startswith("_")])
@@ -36,6 +41,7 @@ def _public_names() -> dict[str, Any]:
     for submodule, own in _OWN_NAMES.items():
         module = import_module(f"{__name__}.{submodule}")
         names |= {name: getattr(module, name) for name in own}
+    globals()["io"] = names["io"]  # fastai gives Python's module this name, and so must our star import
     return names
 
 

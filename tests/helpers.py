@@ -89,6 +89,11 @@ def make_learner(arch, df=None, data=None, dropout=False, **options):
     return quiet(longdoc_learner(make_dls(arch, df, **(data or {})), **options))
 
 
+def make_quick_learner(arch, df=None, data=None, **options):
+    """`make_learner` for tests that are not about the replay. A batch fits its budget, which is much faster."""
+    return make_learner(arch, df, data, **{"token_budget": 1024} | options)
+
+
 def flat(tensors):
     return torch.cat([tensor.detach().flatten() for tensor in tensors]).as_subclass(torch.Tensor)
 

@@ -8,7 +8,7 @@ import torch
 from helpers import make_df, make_learner, save_small_encoder, words
 
 from longdoc_fastai import load_longdoc
-from longdoc_fastai.chunks import Chunker
+from longdoc_fastai.model.encoders import EncoderChunker
 
 
 @pytest.fixture(scope="module")
@@ -20,7 +20,7 @@ def bare(tmp_path_factory):
 
 
 def test_an_empty_document_is_one_token_of_padding(bare):
-    chunker = Chunker(bare)
+    chunker = EncoderChunker(bare)
     document = chunker.cut(" ")
     assert chunker.n_special == 0 and chunker.rows(document).tolist() == [[1]]
     assert chunker.chunk_lengths(document).tolist() == [1] and chunker.dropped_tokens(document) == 0

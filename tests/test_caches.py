@@ -14,8 +14,8 @@ from fastai.learner import load_learner
 from helpers import TINY_BERT, make_df, make_dls, make_learner, record_encoder_calls, weights, words
 from processes import run_ranks
 
-from longdoc_fastai import corpus
-from longdoc_fastai.chunks import Chunker
+from longdoc_fastai.text import token_cache as corpus
+from longdoc_fastai.text.chunks import Chunker
 
 
 def big_df(n=60):
@@ -108,7 +108,9 @@ def test_a_large_column_is_neither_copied_nor_exported(arch):
     dls = make_dls(arch, df, valid_col=None)
     held = tracemalloc.get_traced_memory()[0] + pa.total_allocated_bytes() - in_arrow
     tracemalloc.stop()
-    assert held < df.text.nbytes / 5 and dls.valid.items.text.tolist() == df.text[dls.valid.items.index].tolist()
+    assert (
+        held < df.text.str.len().sum() / 5 and dls.valid.items.text.tolist() == df.text[dls.valid.items.index].tolist()
+    )
     learn = make_learner(arch, df, {"valid_col": None})
     learn.export()
     assert Path("export.pkl").stat().st_size < 1_000_000 and len(learn.predict_df(learn.dls.valid.items[:2])) == 2

@@ -19,7 +19,7 @@ from helpers import make_df, make_learner, save_small_encoder, weights, words
 from processes import LOOPBACK, free_port
 
 from longdoc_fastai import load_longdoc
-from longdoc_fastai.cli import main
+from longdoc_fastai.cli.app import main
 
 MODULE = [sys.executable, "-m", "longdoc_fastai.cli"]
 

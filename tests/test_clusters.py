@@ -13,7 +13,7 @@ from helpers import make_df, make_dls, make_learner, words
 from processes import run_ranks, start_ranks
 
 from longdoc_fastai import Callback, ResumeCallback, rank_distrib
-from longdoc_fastai.chunks import Chunker
+from longdoc_fastai.text.chunks import Chunker
 
 
 @pytest.mark.skipif(not hasattr(os, "sched_getaffinity") or len(os.sched_getaffinity(0)) < 2, reason="one CPU")

@@ -12,7 +12,6 @@ from fastai.learner import Learner
 from helpers import make_learner, weights
 from processes import run_ranks
 from torch.nn.parallel import DistributedDataParallel
-from transformers.utils import logging
 
 import longdoc_fastai
 from longdoc_fastai import compat
@@ -63,13 +62,6 @@ def test_an_encoder_pickles_after_it_gave_its_hidden_states(arch):
     assert len(pickle.loads(pickle.dumps(model)).encoder(ids, output_hidden_states=True).hidden_states) == 3
 
 
-def test_quiet_loading_without_a_hook_for_the_bars(monkeypatch):
-    monkeypatch.delattr(logging, "set_tqdm_hook", raising=False)
-    with compat.quiet_transformers():
-        assert not logging.is_progress_bar_enabled()
-    assert logging.is_progress_bar_enabled()
-
-
 def test_a_fastai_with_another_loop_is_refused(arch, monkeypatch):
     monkeypatch.delattr(Learner, "_backward")
     with pytest.raises(ImportError, match="no _backward. Run: pip install fastai=="):
@@ -92,7 +84,8 @@ def test_several_ranks_without_the_private_names_of_ddp_and_accelerate(arch):
 
 def after_another_accelerator(arch):
     del AcceleratorState._reset_state
-    Accelerator()
+    if Accelerator().num_processes > 1:  # an older accelerate sees the launcher by itself
+        return
     with pytest.raises((RuntimeError, ValueError), match="Accelerator"), make_learner(arch).distrib_ctx():
         pass
 

@@ -20,7 +20,7 @@ from longdoc_fastai import (
     Sections,
     longdoc_learner,
 )
-from longdoc_fastai.tokens import DocumentTokenizer
+from longdoc_fastai.text.tokens import DocumentTokenizer
 
 
 def changed(column, row, value, df=None):

@@ -33,10 +33,9 @@ from longdoc_fastai import (
     load_learner,
     load_longdoc,
 )
-from longdoc_fastai.devices import MB
-from longdoc_fastai.heads import HEADS
-from longdoc_fastai.pooling import CHUNK_POOLS
-from longdoc_fastai.selftest import SMALL, NotRun, SelfTest, save_random_bert
+from longdoc_fastai.cli.selftest import SMALL, NotRun, SelfTest, save_random_bert
+from longdoc_fastai.model.devices import MB
+from longdoc_fastai.model.heads import CHUNK_POOLS, HEADS
 
 TEXTS = [words(90), "red w1", ""]
 TARGETS = {
@@ -111,7 +110,9 @@ def test_the_self_test(device, name):
 
 
 def test_a_replay_that_forgets_the_devices_random_state_fails_the_self_test(device, monkeypatch):
-    monkeypatch.setattr("longdoc_fastai.encoder.set_random_state", lambda _, state: torch.set_rng_state(state[0]))
+    monkeypatch.setattr(
+        "longdoc_fastai.model.two_passes.set_random_state", lambda _, state: torch.set_rng_state(state[0])
+    )
     with pytest.raises(ValueError, match="off by"):
         SelfTest(save_random_bert(Path("bert"), **SMALL), device).checks()["dropout replays"]()
 
@@ -130,7 +131,7 @@ def test_a_batch_that_was_changed_on_the_device_is_read_as_it_is_now(device, arc
     "kind, pool", [*((kind, None) for kind in TARGETS), ("single", "transformer"), ("multi", "lstm")]
 )
 def test_the_whole_job_gives_the_answers_of_the_cpu(device, arch, kind, pool, monkeypatch):
-    monkeypatch.setattr("longdoc_fastai.settling.settling_epochs", lambda *_: 2)
+    monkeypatch.setattr("longdoc_fastai.train.warm_up.warm_up_epochs", lambda *_: 2)
     learn, reference = (learner_on(place, arch, kind, pool=pool, opt_func=SGD) for place in (device, "cpu"))
     for one in (learn, reference):
         one.fine_tune(1)

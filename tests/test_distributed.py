@@ -4,6 +4,7 @@ import os
 import signal
 from pathlib import Path
 
+import accelerate
 import numpy as np
 import pytest
 import torch
@@ -19,6 +20,7 @@ from helpers import (
     weights,
     words,
 )
+from packaging.version import Version
 from processes import assert_same_as_one_process, run_ranks, start_ranks, world_size
 from torch.nn import functional as F
 
@@ -43,7 +45,7 @@ from longdoc_fastai import (
     rank_distrib,
     set_seed,
 )
-from longdoc_fastai.heads import HEADS
+from longdoc_fastai.model.heads import HEADS
 
 CLASS_WEIGHTS = torch.tensor([1.0, 4.0])
 
@@ -152,7 +154,7 @@ def test_split_docs_shares_the_chunks_of_a_document(arch):
 
 
 def settle(world, arch):
-    learn = make_learner(arch, make_df(100, 4, longest=9), {"bs": 2 // world})
+    learn = make_learner(arch, make_df(100, 4, longest=9), {"bs": 2 // world}, token_budget=1024)
     with learn.distrib_ctx():
         learn.fine_tune(0)
     return {"weights": weights(learn.model), "epochs": len(learn.recorder.values)}
@@ -250,7 +252,8 @@ def test_a_group_that_the_script_started_is_left_alone(arch):
 
 
 def with_other_uses_of_accelerate(arch):
-    assert Accelerator().num_processes == 1  # on a CPU it takes no notice of the launcher, unless told
+    is_recent = Version(accelerate.__version__) >= Version("1.15")  # on a CPU it takes no notice of the launcher
+    assert Accelerator().num_processes == 1 or not is_recent
     head = DropoutHead(32, 2)
     head.unused = torch.nn.Linear(1, 1)
     learn = make_learner(arch, pool=head)

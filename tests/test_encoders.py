@@ -18,8 +18,8 @@ from torch.nn import functional as F
 from transformers import AutoConfig, AutoModel
 
 from longdoc_fastai import ChunkedTextBlock, load_learner
-from longdoc_fastai.arch import length_limit, load_config, load_encoder
-from longdoc_fastai.heads import HEADS
+from longdoc_fastai.model.encoders import length_limit, load_config, load_encoder
+from longdoc_fastai.model.heads import HEADS
 
 
 @pytest.mark.parametrize("pool", HEADS)
@@ -32,6 +32,7 @@ def test_family_and_head(small_encoder, family, pool):
     assert relative_error(gradient(model, F.cross_entropy(model(x), y)), expected) < 1e-4
 
     untrained_loss, before = learn.validate(0)[0], [group[0].clone() for group in model.parameter_groups()]
+    learn.token_budget = 1024  # the replay has been shown above, and a step without it takes a third of the time
     learn.fit_one_cycle(8, 1e-3)
     assert learn.validate(0)[0] < 0.8 * untrained_loss
     assert not any(map(torch.equal, before, (group[0] for group in model.parameter_groups())))

@@ -16,8 +16,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from longdoc_fastai import ChunkedTextDataLoaders, Sections, longdoc_learner, strip_html
-from longdoc_fastai.evidence import chunk_effects
-from longdoc_fastai.heads import HEADS
+from longdoc_fastai.inference.torch_backend import chunk_effects
+from longdoc_fastai.model.heads import HEADS
 
 ROOM = 14  # the words in a chunk of `make_learner`
 TARGETS = {

@@ -9,9 +9,9 @@ from helpers import FAMILIES, gradient, make_df, make_learner, one_pass_scores, 
 from processes import run_ranks
 from torch import nn
 
-from longdoc_fastai import kernels
-from longdoc_fastai.devices import MB
-from longdoc_fastai.kernels import onednn_is_faster, quick_products
+from longdoc_fastai.model import kernels
+from longdoc_fastai.model.devices import MB
+from longdoc_fastai.model.kernels import fast_linear_layers, onednn_is_faster
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="needs an x86 build of PyTorch")
 
@@ -40,7 +40,7 @@ LOSSES = {
 
 
 def quickly(layer, x):
-    with quick_products(x.device):
+    with fast_linear_layers(x.device):
         return layer(x)
 
 

@@ -6,17 +6,17 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import TINY_BERT, make_df, make_learner, words
+from helpers import TINY_BERT, make_df, make_quick_learner, words
 from sklearn.metrics import roc_auc_score
 
 from longdoc_fastai import load_longdoc
-from longdoc_fastai.starting import introduce_labels
+from longdoc_fastai.train.warm_up import embed_label_names
 
 TAGGED = make_df().assign(label=["red;green", "green", "blue"] * 6)
 
 
 def tagger(arch, df=TAGGED, **options):
-    return make_learner(arch, df, {"label_delim": ";"}, **options)
+    return make_quick_learner(arch, df, {"label_delim": ";"}, **options)
 
 
 def test_the_names_alone_find_the_labels():
@@ -29,7 +29,7 @@ def test_the_names_alone_find_the_labels():
     labels = [[name for name in about if rng.random() < 0.5] for _ in range(40)]
     texts = [" ".join(["It was so, as it had been before."] * 3 + [about[name] for name in row]) for row in labels]
     df = pd.DataFrame({"text": texts, "label": labels, "is_valid": np.arange(40) >= 30})
-    learn = make_learner(TINY_BERT, df, {"boundary": "sentence"})
+    learn = make_quick_learner(TINY_BERT, df, {"boundary": "sentence"})
     learn.fit(1, 0.0)
     table = learn.predict_df(df)
     for name in about:
@@ -60,14 +60,17 @@ def test_a_model_saved_untrained_reads_the_names_when_it_trains(arch):
 
 @pytest.mark.parametrize("labels", [[[1, 2], [3]], [["1", "2"], ["3"]], [["red"], []]])
 def test_names_that_tell_no_labels_apart_add_nothing(arch, labels):
-    learn = make_learner(arch, make_df().assign(label=labels * 9))
+    learn = make_quick_learner(arch, make_df().assign(label=labels * 9))
     learn.fit(1)
     assert learn.model.head.has_names and learn.model.head.names.abs().max() < 1e-3
 
 
 def test_clean_is_not_applied_to_the_names(arch):
     df = TAGGED.assign(text="header\n\n" + TAGGED.text)
-    plain, cleaning = tagger(arch), make_learner(arch, df, {"label_delim": ";", "clean": lambda t: t.split("\n\n")[1]})
+    plain, cleaning = (
+        tagger(arch),
+        make_quick_learner(arch, df, {"label_delim": ";", "clean": lambda t: t.split("\n\n")[1]}),
+    )
     for learn in (plain, cleaning):
         learn.fit(1, 0.0)
     torch.testing.assert_close(cleaning.model.head.names, plain.model.head.names)
@@ -76,7 +79,7 @@ def test_clean_is_not_applied_to_the_names(arch):
 def test_the_sample_holds_no_whole_documents(arch):
     learn = tagger(arch, TAGGED[9:13].assign(text=words(100_000)))
     tracemalloc.start()
-    introduce_labels(learn)
+    embed_label_names(learn)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert learn.model.head.has_names and peak < 5_000_000  # a document's chunks take 450,000 bytes

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import flat, make_df, make_learner, record_encoder_calls, save_small_encoder, weights, words
+from helpers import flat, make_df, make_quick_learner, record_encoder_calls, save_small_encoder, weights, words
 
 from longdoc_fastai import (
     SGD,
@@ -37,13 +37,13 @@ def step_sizes(learn, lr):
     "lr, expected", [(0.01, [0.01, 0.01, 0.01, 0.3]), (slice(0.001, 1.0), [0.001, 0.01, 0.1, 1.0])]
 )
 def test_rates(arch, lr, expected):
-    learn = make_learner(arch, make_df(4, 1), opt_func=SGD, max_grad_norm=None)
+    learn = make_quick_learner(arch, make_df(4, 1), opt_func=SGD, max_grad_norm=None)
     assert step_sizes(learn, lr) == pytest.approx(expected, rel=0.02)
     assert learn.recorder.lrs == pytest.approx([1.0 if isinstance(lr, slice) else lr])
 
 
 def test_gradients_are_clipped(arch):
-    learn = make_learner(arch, make_df(4, 1), opt_func=SGD, head_lr_mult=1)
+    learn = make_quick_learner(arch, make_df(4, 1), opt_func=SGD, head_lr_mult=1)
     learn.loss_func = lambda scores, targets: 1000 * torch.nn.functional.cross_entropy(scores, targets)
     before = weights(learn.model)
     learn.fit(1, 0.5)
@@ -51,7 +51,7 @@ def test_gradients_are_clipped(arch):
 
 
 def test_weight_decay_is_decoupled(arch):
-    learn = make_learner(arch, make_df(4, 1))
+    learn = make_quick_learner(arch, make_df(4, 1))
     unused = learn.model.encoder.embeddings.position_embeddings.weight[100:]
     before = unused.detach().clone()
     learn.fit(1, 0.1)
@@ -60,14 +60,14 @@ def test_weight_decay_is_decoupled(arch):
 
 @pytest.mark.parametrize("options", [{}, {"lr_mult": 10, "freeze_epochs": 0}])
 def test_fine_tune_needs_no_rate(arch, options):
-    learn = make_learner(arch, make_df(32, 10), dropout=True, metrics=accuracy)
+    learn = make_quick_learner(arch, make_df(32, 10), dropout=True, metrics=accuracy)
     learn.fine_tune(8, **options)
     assert learn.validate()[1] == 1 and all(parameter.requires_grad for parameter in learn.model.parameters())
 
 
 @pytest.mark.parametrize("chunk_pool, n_epochs", [("mean", 30), ("lstm", 1)])
 def test_the_head_settles_on_one_pass_of_the_encoder(arch, chunk_pool, n_epochs):
-    learn, epochs = make_learner(arch, dropout=True, chunk_pool=chunk_pool), []
+    learn, epochs = make_quick_learner(arch, dropout=True, chunk_pool=chunk_pool), []
     before, calls = weights(learn.model.encoder), record_encoder_calls(learn.model)
     learn.fine_tune(0, cbs=Callback(after_epoch=lambda callback: epochs.append(callback.epoch)))
     n_encoded = sum(len(ids) for ids, _, with_graph in calls if chunk_pool == "mean" or not with_graph)
@@ -78,7 +78,7 @@ def test_the_head_settles_on_one_pass_of_the_encoder(arch, chunk_pool, n_epochs)
 
 
 def test_trackers_and_accumulation_sit_the_settling_out(arch):
-    plain, learn = make_learner(arch), make_learner(arch, cbs=GradientAccumulation(64))
+    plain, learn = make_quick_learner(arch), make_quick_learner(arch, cbs=GradientAccumulation(64))
     plain.fine_tune(0)
     learn.fine_tune(0, cbs=SaveModelCallback(every_epoch=True))
     assert torch.equal(weights(learn.model), weights(plain.model))
@@ -95,7 +95,7 @@ def test_trackers_and_accumulation_sit_the_settling_out(arch):
     ],
 )
 def test_how_the_second_phase_starts(arch, pool, epochs, base_lr, share, head_scale, head_factor):
-    settled, learn, steps = make_learner(arch, pool=pool), make_learner(arch, pool=pool, lr=1e-3), []
+    settled, learn, steps = make_quick_learner(arch, pool=pool), make_quick_learner(arch, pool=pool, lr=1e-3), []
     set_seed(0)
     settled.fine_tune(0, base_lr)
 
@@ -112,27 +112,29 @@ def test_how_the_second_phase_starts(arch, pool, epochs, base_lr, share, head_sc
 
 
 def test_a_settled_regression_keeps_its_scale(arch):
-    learn = make_learner(arch, make_df().assign(label=[1.0, 5.0] * 9), {"y_block": RegressionBlock})
+    learn = make_quick_learner(arch, make_df().assign(label=[1.0, 5.0] * 9), {"y_block": RegressionBlock})
     learn.fine_tune(1, 0.0)
     assert learn.validate()[0] < 0.5
 
 
 def test_the_heads_own_rate_never_reaches_the_encoder(arch):
-    learn = make_learner(arch, splitter=lambda model: [list(model.parameters())])
+    learn = make_quick_learner(arch, splitter=lambda model: [list(model.parameters())])
     learn.fine_tune(0)
     assert len(learn.recorder.values) == 1 and max(learn.recorder.lrs) <= learn.lr
 
 
 def test_the_soft_maximum_starts_undecided_and_its_decay_stays_in_the_first_phase(arch):
-    learn = make_learner(arch, make_df(4, 2).assign(text=words(700), label=["a;b", "b"] * 3), {"label_delim": ";"})
+    learn = make_quick_learner(
+        arch, make_df(4, 2).assign(text=words(700), label=["a;b", "b"] * 3), {"label_delim": ";"}
+    )
     assert 0.3 < learn.predict_df(words(700)).p_a.item() < 0.7
     learn.fine_tune(0)
     assert [hypers["wd"] for hypers in learn.opt.hypers] == [0.01] * 4
 
 
 def test_the_default_head_follows_the_target(arch):
-    several = make_learner(arch, make_df().assign(label=["a;b", "b"] * 9), {"label_delim": ";"})
-    assert [type(learn.model.head).__name__ for learn in (make_learner(arch), several)] == [
+    several = make_quick_learner(arch, make_df().assign(label=["a;b", "b"] * 9), {"label_delim": ";"})
+    assert [type(learn.model.head).__name__ for learn in (make_quick_learner(arch), several)] == [
         "MeanHead",
         "LabelMatchHead",
     ]
@@ -140,11 +142,11 @@ def test_the_default_head_follows_the_target(arch):
 
 def test_fine_tune_takes_a_slice_or_lr_mult(arch):
     with pytest.raises(ValueError, match="lr_mult spreads a single rate"):
-        make_learner(arch).fine_tune(1, slice(1e-4, 1e-3), lr_mult=10)
+        make_quick_learner(arch).fine_tune(1, slice(1e-4, 1e-3), lr_mult=10)
 
 
 def test_save_and_load(arch):
-    learn, other = make_learner(arch), make_learner(arch)
+    learn, other = make_quick_learner(arch), make_quick_learner(arch)
     learn.fit(1)
     assert learn.save("first") == Path("models/first.pth")
     other.load("first")
@@ -152,14 +154,14 @@ def test_save_and_load(arch):
     assert [state["step"] for state in other.opt.state_dict()["state"]] == [3] * len(list(learn.model.parameters()))
     buffer = learn.save(io.BytesIO())
     buffer.seek(0)
-    assert torch.equal(weights(make_learner(arch).load(buffer).model), weights(learn.model))
+    assert torch.equal(weights(make_quick_learner(arch).load(buffer).model), weights(learn.model))
 
 
 def test_an_export_holds_no_text_and_does_not_grow(arch):
     sizes = []
     for n in (8, 600):
         df = make_df(n, n, longest=5)
-        learn = make_learner(
+        learn = make_quick_learner(
             arch, df.assign(text=df.text + " confidential"), {"bs": 8}, metrics=F1Score(), cbs=CSVLogger()
         )
         learn.fit_one_cycle(1)
@@ -172,7 +174,7 @@ def test_an_export_holds_no_text_and_does_not_grow(arch):
 
 
 def test_a_failed_export_loses_nothing(arch):
-    learn = make_learner(arch)
+    learn = make_quick_learner(arch)
     learn.export()
     earlier = Path("export.pkl").read_bytes()
     learn.unpicklable = (i for i in range(3))
@@ -184,7 +186,7 @@ def test_a_failed_export_loses_nothing(arch):
 
 
 def test_export_after_asking_for_hidden_states(arch):
-    learn = make_learner(arch)
+    learn = make_quick_learner(arch)
     learn.model.encoder(torch.tensor([[2, 3]]), output_hidden_states=True)
     learn.export()
     assert torch.equal(load_learner("export.pkl").predict("red")[2], learn.predict("red")[2])
@@ -192,7 +194,7 @@ def test_export_after_asking_for_hidden_states(arch):
 
 def test_an_export_opens_in_a_fresh_process_without_its_encoder_folder(tmp_path):
     folder = tmp_path / "encoder"
-    learn = make_learner(save_small_encoder(folder, "bert")).to_fp16()
+    learn = make_quick_learner(save_small_encoder(folder, "bert")).to_fp16()
     learn.export(tmp_path / "model.pkl")
     folder.rename(elsewhere := tmp_path / "elsewhere")
     code = "import sys; from fastai.learner import load_learner; learn = load_learner(sys.argv[1])\n"

@@ -8,8 +8,9 @@ import pytest
 from click.testing import CliRunner
 from helpers import TINY_BERT, make_df, make_learner, words
 
-from longdoc_fastai import demo
-from longdoc_fastai.cli import main
+from longdoc_fastai.cli import sotu_demo as demo
+from longdoc_fastai.cli.app import main
+from longdoc_fastai.evaluate import sweep
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -33,6 +34,7 @@ def test_the_code_runs(page, arch, monkeypatch):
         Path("contracts", row.label).mkdir(parents=True, exist_ok=True)
         Path("contracts", row.label, f"{row.Index}.txt").write_text(row.text)
     monkeypatch.setattr(demo, "load_addresses", make_df)
+    monkeypatch.setattr(sweep, "run_in_a_fresh_process", sweep.Trial.run)  # test_memory.py starts real ones
     learn = make_learner(arch)
     names = {} if page.name == "README.md" else {"df": df, "arch": arch, "text": words(300), "learn": learn}
     if names:

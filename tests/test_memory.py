@@ -11,8 +11,9 @@ import pytest
 import torch
 from helpers import FAMILIES, gradient, make_df, make_learner, relative_error, save_small_encoder, weights, words
 
-from longdoc_fastai import SGD, budget, devices, load_learner, memory_sweep, plot_sweep
-from longdoc_fastai.devices import MB
+from longdoc_fastai import SGD, load_learner, memory_sweep, plot_sweep
+from longdoc_fastai.model import budget, devices
+from longdoc_fastai.model.devices import MB
 
 CPU = torch.device("cpu")
 

@@ -15,10 +15,13 @@ def test_the_star_import_changes_nothing_of_fastais():
 fastai_names, ours = {}, {}
 exec("from fastai.text.all import *; import fastai.distributed as _", fastai_names)
 classes = [fastai_names[name] for name in ("Learner", "DataLoader", "TfmdDL", "DataLoaders", "Recorder", "Optimizer")]
+from torch.utils.data._utils.collate import default_collate_fn_map as collate
+collate_before = dict(collate)
 methods = [dict(vars(cls)) for cls in classes]
 exec("from longdoc_fastai import *", ours)
 print(*(name for name, value in fastai_names.items() if name[0] != "_" and ours.get(name, ours) is not value))
 print(*(name for cls, old in zip(classes, methods) for name, value in vars(cls).items() if old.get(name) is not value))
+assert collate == collate_before
 assert {"ChunkedTextBlock", "longdoc_learner", "DataBlock", "accuracy", "pd", "torch", "rank0_first"} <= set(ours)
 """)
     assert changed == ["equalize_batches"]

@@ -15,9 +15,10 @@ from fastai.data.transforms import FuncSplitter
 from hypothesis import given
 from hypothesis import strategies as st
 
-from longdoc_fastai import ChunkedTextDataLoaders
-from longdoc_fastai.cells import read_table
-from longdoc_fastai.headers import Table
+from longdoc_fastai import ChunkedTextDataLoaders, strip_html
+from longdoc_fastai.io.headers import Table
+from longdoc_fastai.io.tables import read_table
+from longdoc_fastai.io.text_files import read_document
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(empty text|Windows-1252)")
 
@@ -96,8 +97,7 @@ BROKEN = {
     "no label.csv": (b'text,label\n"w1\nw2",a\nw3,\nw4,b\n', "label is missing in line 4"),
     "twice.csv": (b"text,label,label\nw1,a,b\n", "2 columns named 'label'"),
     "other names.csv": (b"body;label\nw1;a\n", r"no column 'text' in line 1 .*\['body', 'label'\]"),
-    "mixed.csv": ("text,label\né,a\n".encode() + "é,b\n".encode("cp1252"), "line 3 .* Windows-1252, but earlier"),
-    "cyrillic.csv": ("text,label\nдоговор,a\n".encode("cp1251"), "line 2 .* neither"),
+    "mixed.csv": ("text,label\né,a\n".encode() + "é,b\n".encode("cp1252"), "line 2 .* UTF-8, but other lines"),
     "bad after a mark.csv": (b"\xef\xbb\xbftext,label\nw1,a\n\xe9,b\n", "line 3 .* not utf-8"),
     "cut short.csv.gz": (gzip.compress(csv_text().encode())[:-12], "cut short"),
     "empty.csv": (b"\n\n", "is empty"),
@@ -123,7 +123,46 @@ def test_the_remedies_that_the_errors_name(arch):
 
     assert texts("merged.tsv", quoting=csv.QUOTE_NONE) == ['"w2', "w1", "w3", 'w4"']
     assert texts("merged.tsv", quoting=csv.QUOTE_ALL) == ["w1", "w2\ta\nw3\tb\nw4"]
-    assert texts("cyrillic.csv", encoding="cp1251") == ["договор"]
+    Path("short.csv").write_bytes("text,label\nŁ,a\n".encode("cp1250"))
+    assert read_table(Table(Path("short.csv"), ["text", "label"], encoding="cp1250")).text.tolist() == ["Ł"]
+
+
+@pytest.mark.filterwarnings("ignore:A file is not UTF-8")
+@pytest.mark.parametrize("n_ascii", [0, 20_000])
+@pytest.mark.parametrize(
+    "encoding, text",
+    [
+        ("cp1250", "Najemca zapłaci czynsz do końca miesiąca"),
+        ("cp1254", "Kiracı kirayı ayın başında öder"),
+        ("cp1251", "договор"),
+        ("shift_jis", "借主は家賃を支払う"),
+        ("cp1252", "The price that the tenant pays for the flat is £500"),
+        ("cp1252", "naïve – “x” § 3"),
+        ("utf-8", "é \x1b[0m \0"),
+    ],
+)
+def test_a_code_page_is_found_however_far_down_it_shows(encoding, text, n_ascii):
+    Path("a.csv").write_bytes(("text,label\n" + "The rent is due.,a\n" * n_ascii + f"{text},b\n").encode(encoding))
+    assert read_table(Table(Path("a.csv"), ["text", "label"])).text.iloc[-1] == text
+
+
+@pytest.mark.filterwarnings("ignore:A file is not UTF-8")
+@pytest.mark.parametrize(
+    "declared, saved, text",
+    [
+        ("koi8-r", "koi8-r", "да"),
+        ("iso-8859-2", "iso-8859-2", "ś"),
+        ("iso-8859-1", "utf-8", "é"),
+        ("utf-8", "cp1252", "café"),
+    ],
+)
+def test_a_pages_charset_counts_if_its_bytes_fit_it(declared, saved, text):
+    Path("a.html").write_bytes(f'<html>\n<meta charset="{declared}">\n<title/><p>{text}'.encode(saved))
+    assert read_document(Path("a.html")) == text
+
+
+def test_broken_markup_loses_no_text():
+    assert strip_html("<div>x</b> " * 100_000).count("x") == 100_000 and strip_html("a" + "<!--" * 500_000) == "a"
 
 
 def test_what_is_assumed_or_skipped_is_said(arch):

@@ -77,7 +77,8 @@ def test_an_export_answers_as_it_did_and_trains_on(kind):
 
 @same_libraries
 def test_exports_open_in_a_process_that_has_imported_nothing_of_ours():
-    code = "import sys; from fastai.learner import load_learner; print(*(type(load_learner(f)).__name__ for f in sys.argv[1:]))"
+    code = "import sys; from fastai.learner import load_learner\n"
+    code += "print(*(type(load_learner(f)).__name__ for f in sys.argv[1:]))"
     files = [RELEASE / "multi.export", RELEASE / "equalized.export"]
     run = subprocess.run([sys.executable, "-c", code, *files], capture_output=True, text=True)
     assert run.stdout.split() == ["LongDocLearner", "EqualizedLearner"], run.stderr

@@ -10,7 +10,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from longdoc_fastai.versions import SUPPORTED
+from longdoc_fastai.compat import SUPPORTED
 
 ROOT = Path(__file__).parents[1]
 

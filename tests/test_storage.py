@@ -15,12 +15,12 @@ import torch
 from fastai.data.block import CategoryBlock, DataBlock, RegressionBlock
 from fastai.learner import load_learner
 from fastai.torch_core import rank_distrib
-from helpers import FAMILIES, SAVED, WIDTH, make_df, make_dls, make_learner, quiet, weights, words
+from helpers import FAMILIES, SAVED, WIDTH, make_df, make_dls, make_quick_learner, quiet, weights, words
 from processes import run_ranks, start_ranks
 from transformers import AutoModel
 
 from longdoc_fastai import ChunkedTextBlock, load_longdoc, longdoc_learner, strip_html
-from longdoc_fastai.heads import HEADS
+from longdoc_fastai.model.heads import HEADS
 
 TEXTS = [words(90), "red <b>w1</b> [SEP]", ""]
 TARGETS = {
@@ -34,7 +34,7 @@ TARGETS = {
 
 def trained(arch, kind="single", data=None, **options):
     columns, target = TARGETS[kind]
-    learn = make_learner(arch, make_df().assign(**columns), target | (data or {}), dropout=True, **options)
+    learn = make_quick_learner(arch, make_df().assign(**columns), target | (data or {}), dropout=True, **options)
     learn.fit(1, 1e-3)
     return learn
 
@@ -85,7 +85,7 @@ def test_the_models_of_earlier_releases_open(folder):
 
 
 def test_the_folder_holds_no_pickle_text_or_path_and_its_encoder_is_plain(arch):
-    learn = make_learner(arch, make_df().assign(text=lambda df: df.text + " confidential"))
+    learn = make_quick_learner(arch, make_df().assign(text=lambda df: df.text + " confidential"))
     learn.fit(1, 1e-2)
     learn.save_pretrained("model")
     for file in Path("model").iterdir():
@@ -112,14 +112,14 @@ def test_a_loaded_model_predicts_and_trains_on(arch, kind):
 
 
 def test_a_table_for_a_loaded_model_takes_a_split(arch):
-    make_learner(arch).save_pretrained("model")
+    make_quick_learner(arch).save_pretrained("model")
     dls = load_longdoc("model", make_df(), valid_pct=0.5, seed=3, bs=2).dls
     expected = make_dls(arch, valid_col=None, valid_pct=0.5, seed=3)
     assert dls.bs == 2 and dls.valid.items.index.equals(expected.valid.items.index)
 
 
 def test_data_that_does_not_fit_is_refused(arch, small_encoder):
-    make_learner(arch).save_pretrained("model")
+    make_quick_learner(arch).save_pretrained("model")
     with pytest.raises(ValueError, match=r"vocab is \['red', 'green'\], but the model's is \['green', 'red'\]"):
         load_longdoc("model", make_dls(arch, vocab=["red", "green"]))
     with pytest.raises(ValueError, match="another tokenizer"):
@@ -154,7 +154,7 @@ def test_a_getter_that_cannot_be_saved_is_named(arch):
 
 
 def test_a_newer_format_and_any_damaged_file_are_refused(arch):
-    make_learner(arch).save_pretrained("model")
+    make_quick_learner(arch).save_pretrained("model")
     for file in Path("model").iterdir():
         whole = file.read_bytes()
         for damaged in (
@@ -171,7 +171,7 @@ def test_a_newer_format_and_any_damaged_file_are_refused(arch):
 
 
 def test_other_files_are_never_wiped_or_overwritten(arch):
-    learn = make_learner(arch)
+    learn = make_quick_learner(arch)
     Path("notes.txt").write_text("mine")
     learn.save_pretrained(".")
     learn.save_pretrained(".")
@@ -184,7 +184,7 @@ def test_other_files_are_never_wiped_or_overwritten(arch):
 
 
 WRITERS = {
-    "save": (lambda learn: learn.save("a"), lambda arch: make_learner(arch).load("a")),
+    "save": (lambda learn: learn.save("a"), lambda arch: make_quick_learner(arch).load("a")),
     "export": (lambda learn: learn.export(), lambda arch: load_learner("export.pkl")),
     "save_pretrained": (lambda learn: learn.save_pretrained("model"), lambda arch: load_longdoc("model")),
 }
@@ -192,7 +192,7 @@ WRITERS = {
 
 def write_beyond_a_limit(arch, how, is_fatal):
     """The system refuses a file beyond 20 kB, as a full disk would, or kills the process that writes it."""
-    learn = make_learner(arch)
+    learn = make_quick_learner(arch)
     learn.fit(1)
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL if is_fatal else signal.SIG_IGN)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -206,7 +206,7 @@ def write_beyond_a_limit(arch, how, is_fatal):
 @pytest.mark.parametrize("is_fatal", [False, True])
 @pytest.mark.parametrize("how", WRITERS)
 def test_a_full_disk_or_a_kill_leaves_the_earlier_version(arch, how, is_fatal):
-    learn, (write, read) = make_learner(arch), WRITERS[how]
+    learn, (write, read) = make_quick_learner(arch), WRITERS[how]
     learn.fit(2)
     write(learn)
     files = sorted(Path().rglob("*"))
@@ -219,21 +219,21 @@ def test_a_full_disk_or_a_kill_leaves_the_earlier_version(arch, how, is_fatal):
 def die_while_moving(arch, n_moves):
     moves, replace = iter(range(n_moves)), Path.replace
     Path.replace = lambda *paths: replace(*paths) if next(moves, None) is not None else os.kill(os.getpid(), 9)
-    make_learner(arch, pool="attention").save_pretrained("model")
+    make_quick_learner(arch, pool="attention").save_pretrained("model")
 
 
 @pytest.mark.parametrize("n_moves", [0, 3])
 def test_a_kill_between_two_files_leaves_the_new_version(arch, n_moves):
     trained(arch).save_pretrained("model")
     assert start_ranks(0, die_while_moving, arch, n_moves)[0].exit_code == -9
-    assert torch.equal(weights(load_longdoc("model").model), weights(make_learner(arch, pool="attention").model))
+    assert torch.equal(weights(load_longdoc("model").model), weights(make_quick_learner(arch, pool="attention").model))
     assert not list(Path("model").glob(".*"))
 
 
 def write_from_own_folder(arch):
     os.mkdir(str(rank_distrib()))
     os.chdir(str(rank_distrib()))
-    learn = make_learner(arch)
+    learn = make_quick_learner(arch)
     with learn.distrib_ctx():
         learn.fit(1)
         learn.save_pretrained("inside")

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import CUES, WIDTH, make_df, make_dls, make_learner, words
+from helpers import CUES, WIDTH, make_df, make_dls, make_quick_learner, words
 from torch import nn
 from torch.nn import functional as F
 
@@ -19,7 +19,7 @@ from longdoc_fastai import (
     accuracy_multi,
     load_learner,
 )
-from longdoc_fastai.heads import HEADS
+from longdoc_fastai.model.heads import HEADS
 
 SETS = [["red", "green"], [], ["green"], ["red"]] * 10
 MULTI = pd.DataFrame(
@@ -48,7 +48,7 @@ MULTI = pd.DataFrame(
     ],
 )
 def test_multi_label(arch, data):
-    learn = make_learner(arch, MULTI, data, metrics=accuracy_multi)
+    learn = make_quick_learner(arch, MULTI, data, metrics=accuracy_multi)
     assert list(learn.dls.vocab) == ["green", "red"]
     learn.fit_one_cycle(8, 2e-3)
     assert learn.get_preds()[1].tolist() == [[1, 1], [0, 0], [1, 0], [0, 1]]
@@ -76,7 +76,7 @@ def test_a_vocab_for_label_columns(arch, data, expected):
 
 @pytest.mark.parametrize("loss_func", [None, nn.BCEWithLogitsLoss()])
 def test_a_threshold_belongs_to_its_learner(arch, loss_func):
-    first, second = (make_learner(arch, MULTI, {"label_col": "lists"}, loss_func=loss_func) for _ in range(2))
+    first, second = (make_quick_learner(arch, MULTI, {"label_col": "lists"}, loss_func=loss_func) for _ in range(2))
     first.loss_func.thresh = 0.0
     assert first.predict_df("w1").prediction[0] == ["green", "red"] and second.loss_func.thresh == 0.5
 
@@ -86,7 +86,7 @@ def test_a_threshold_belongs_to_its_learner(arch, loss_func):
 def test_regression_on_any_scale(arch, label_col, loss_func):
     df = make_df(40, 6)
     df = df.assign(year=df.label.map({"red": 1800, "green": 2000}), pages=df.label.map({"red": 90.0, "green": 10.0}))
-    learn = make_learner(arch, df, {"label_col": label_col, "y_block": RegressionBlock}, loss_func=loss_func)
+    learn = make_quick_learner(arch, df, {"label_col": label_col, "y_block": RegressionBlock}, loss_func=loss_func)
     learn.fit_one_cycle(12, 2e-3)
     table = learn.predict_df(df[-6:])
     assert table.columns.tolist() == ["prediction", "n_tokens", "n_chunks"]
@@ -107,7 +107,7 @@ def weighted_loss(scores, targets):
     "loss_func", [CrossEntropyLossFlat(weight=CLASS_WEIGHTS), nn.CrossEntropyLoss(CLASS_WEIGHTS), weighted_loss]
 )
 def test_class_weights_and_a_loss_of_ones_own(arch, loss_func):
-    learn = make_learner(arch, data={"bs": 6}, loss_func=loss_func)
+    learn = make_quick_learner(arch, data={"bs": 6}, loss_func=loss_func)
     learn.fit(1)
     x, y = learn.dls.valid.one_batch()
     scores = learn.model(x).detach()
@@ -121,7 +121,7 @@ def test_class_weights_and_a_loss_of_ones_own(arch, loss_func):
 
 def test_positive_weights_for_multi_label(arch):
     loss_func = BCEWithLogitsLossFlat(pos_weight=CLASS_WEIGHTS)
-    learn = make_learner(arch, MULTI, {"label_col": "lists"}, loss_func=loss_func)
+    learn = make_quick_learner(arch, MULTI, {"label_col": "lists"}, loss_func=loss_func)
     x, y = learn.dls.valid.one_batch()
     expected = F.binary_cross_entropy_with_logits(learn.model(x), y.as_subclass(torch.Tensor), pos_weight=CLASS_WEIGHTS)
     assert learn.validate()[0] == pytest.approx(expected.item(), abs=1e-6)
@@ -134,7 +134,7 @@ class FirstChunk(nn.Linear):
 
 def test_a_head_of_ones_own(arch):
     head = FirstChunk(WIDTH, 2)
-    learn = make_learner(arch, make_df(32, 10), pool=head, metrics=accuracy)
+    learn = make_quick_learner(arch, make_df(32, 10), pool=head, metrics=accuracy)
     learn.fine_tune(3)
     assert learn.model.head is head and learn.validate()[1] == 1
 
@@ -149,7 +149,7 @@ def test_a_head_of_ones_own(arch):
 )
 def test_a_wrong_head_is_refused(arch, head, message):
     with pytest.raises((ValueError, TypeError), match=message):
-        make_learner(arch, pool=head)
+        make_quick_learner(arch, pool=head)
 
 
 @pytest.mark.parametrize("pool, learns", [("lstm", True), ("transformer", True), ("mean", False)])
@@ -162,7 +162,7 @@ def test_only_the_order_aware_heads_learn_which_chunk_comes_first(arch, pool, le
         for order in (chunks, chunks[::-1]):  # the same chunks under both labels
             text = " ".join(order)
             rows.append({"text": text, "label": text.index("red") < text.index("green"), "is_valid": i >= 80})
-    learn = make_learner(arch, pd.DataFrame(rows), {"chunk_len": 6, "bs": 16}, pool=pool, token_budget=1024)
+    learn = make_quick_learner(arch, pd.DataFrame(rows), {"chunk_len": 6, "bs": 16}, pool=pool, token_budget=1024)
     learn.metrics = accuracy
     learn.fit_one_cycle(12, 6e-4)
     assert learn.validate()[1] >= 0.95 if learns else learn.validate()[1] == pytest.approx(0.5, abs=0.03)

@@ -8,13 +8,13 @@ import pytest
 import torch
 from fastai.callback.tracker import SaveModelCallback
 from fastai.learner import load_learner
-from helpers import CUES, make_learner, weights, words
+from helpers import CUES, make_quick_learner, weights, words
 from hypothesis import given
 from hypothesis import strategies as st
 from processes import assert_same_as_one_process
 
 from longdoc_fastai import MicroF1, load_longdoc
-from longdoc_fastai.thresholds import best_threshold
+from longdoc_fastai.train.losses import best_threshold
 
 
 def f1(probabilities, targets, threshold):
@@ -30,7 +30,7 @@ def multi_label_learner(arch, bs=4):
     rng = random.Random(0)
     labels = [[cue for cue in CUES if rng.random() < 0.35] for _ in range(45)]
     df = pd.DataFrame({"text": [" ".join([words(20, i), *row]) for i, row in enumerate(labels)], "label": labels})
-    return make_learner(arch, df.assign(is_valid=df.index >= 24), {"bs": bs}, metrics=MicroF1())
+    return make_quick_learner(arch, df.assign(is_valid=df.index >= 24), {"bs": bs}, metrics=MicroF1())
 
 
 @given(st.lists(st.tuples(st.integers(1, 8), st.booleans()), min_size=1, max_size=20))

@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from longdoc_fastai import Sections, strip_html
-from longdoc_fastai.chunks import PAD, Chunker
-from longdoc_fastai.tokens import DocumentTokenizer
+from longdoc_fastai.model.encoders import EncoderChunker
+from longdoc_fastai.text.chunks import PAD
+from longdoc_fastai.text.tokens import DocumentTokenizer
 
 TOKENIZERS = [
     TINY_BERT,
@@ -35,7 +36,7 @@ def bodies(chunker, text):
 
 @cache
 def bert_chunker():
-    return Chunker(TINY_BERT)
+    return EncoderChunker(TINY_BERT)
 
 
 def with_sizes(chunk_len, overlap, boundary="token"):
@@ -138,7 +139,7 @@ def test_a_script_without_spaces_is_cut_at_its_stops_or_at_tokens():
 
 
 def test_no_chunk_crosses_a_section(arch):
-    chunker = Chunker(arch, chunk_len=6, overlap=1)
+    chunker = EncoderChunker(arch, chunk_len=6, overlap=1)
     sections = [words(6, seed=1), "", words(2, seed=2)]
     assert bodies(chunker, Sections(sections)) == bodies(chunker, sections[0]) + bodies(chunker, sections[2])
     assert bodies(chunker, Sections([])) == [[]]
@@ -149,15 +150,15 @@ def test_no_chunk_crosses_a_section(arch):
     [("head", [0, 1, 2]), ("tail", [4, 5, 6]), ("head_tail", [0, 1, 6]), ("spread", [0, 3, 6]), ("random", [0, 3, 6])],
 )
 def test_keep(arch, keep, expected):
-    everything = bodies(Chunker(arch, chunk_len=6), words(27))
-    chunker = Chunker(arch, chunk_len=6, max_chunks=3, keep=keep)
+    everything = bodies(EncoderChunker(arch, chunk_len=6), words(27))
+    chunker = EncoderChunker(arch, chunk_len=6, max_chunks=3, keep=keep)
     assert bodies(chunker, words(27)) == [everything[i] for i in expected]
     assert chunker.dropped_tokens(chunker.cut(words(27))) == 27 - sum(len(everything[i]) for i in expected)
 
 
 def test_clean_runs_before_chunking(arch):
     page = "<p>red&#32;green</p><script>w1</script><style>w2</style><p>blue</p>"
-    chunker = Chunker(arch, chunk_len=4, clean=strip_html, boundary="paragraph")
+    chunker = EncoderChunker(arch, chunk_len=4, clean=strip_html, boundary="paragraph")
     assert read(chunker, page) == ["red green", "blue"]
     with pytest.raises(TypeError, match="clean must return a text"):
-        Chunker(arch, clean=lambda text: None).cut("red")
+        EncoderChunker(arch, clean=lambda text: None).cut("red")

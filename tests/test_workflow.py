@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from helpers import make_df, make_dls, make_learner, quiet, weights, words
+from helpers import make_df, make_dls, make_quick_learner, quiet, weights, words
 
 from longdoc_fastai import (
     SGD,
@@ -30,9 +30,9 @@ from longdoc_fastai import (
     Sections,
     TrainTestSplitter,
     longdoc_learner,
-    progress,
     set_seed,
 )
+from longdoc_fastai.utils import progress
 
 
 @pytest.fixture
@@ -44,7 +44,7 @@ def shown(monkeypatch):
 
 @pytest.fixture(scope="module")
 def trained(arch):
-    learn = make_learner(arch, make_df(12, 11), dropout=True)
+    learn = make_quick_learner(arch, make_df(12, 11), dropout=True)
     learn.fit(1)
     return learn
 
@@ -81,13 +81,13 @@ def test_a_datablock_of_files(arch, tmp_path):
 def test_summaries(arch, capsys):
     datablock(arch).summary(make_df())
     assert "TensorChunks of size 4x" in capsys.readouterr().out
-    learn = make_learner(arch)
+    learn = make_quick_learner(arch)
     total = sum(parameter.numel() for parameter in learn.model.parameters())
     assert f"Total params: {total:,}" in learn.summary()
 
 
 def test_lr_find_leaves_the_weights(arch):
-    learn = make_learner(arch)
+    learn = make_quick_learner(arch)
     before = weights(learn.model)
     assert 1e-7 < learn.lr_find(num_it=30, show_plot=False).valley < 10
     assert torch.equal(weights(learn.model), before)
@@ -102,7 +102,7 @@ def test_show_results(trained, shown):
 
 def test_tables_escape_texts_and_labels(arch, shown):
     df = make_df().assign(text="<red>", label=["<b>", "<i>"] * 9)
-    make_learner(arch, df).show_results()
+    make_quick_learner(arch, df).show_results()
     html = shown[0]._repr_html_()
     assert "&lt; red &gt;" in html and "&lt;b&gt;" in html and "<b>" not in html and "<i>" not in html
 
@@ -126,7 +126,7 @@ def test_interpretation(trained, shown):
 
 @pytest.mark.parametrize("data", [{"label_delim": ";"}, {"label_col": "number", "y_block": RegressionBlock}])
 def test_tables_for_other_targets(arch, shown, data):
-    learn = make_learner(arch, make_df().assign(number=np.arange(18.0)), data)
+    learn = make_quick_learner(arch, make_df().assign(number=np.arange(18.0)), data)
     learn.dls.show_batch()
     learn.show_results(shuffle=False)
     Interpretation.from_learner(learn).plot_top_losses(5)
@@ -138,7 +138,7 @@ def test_tables_for_other_targets(arch, shown, data):
 @pytest.mark.filterwarnings("ignore:max_chunks")
 def test_tta_averages_random_chunks(arch, trained):
     torch.testing.assert_close(trained.tta(n=2)[0], trained.get_preds()[0])
-    learn = make_learner(arch, data={"max_chunks": 1, "keep": "random"})
+    learn = make_quick_learner(arch, data={"max_chunks": 1, "keep": "random"})
     assert not torch.allclose(learn.tta(n=2)[0], learn.get_preds()[0])
 
 
@@ -153,7 +153,7 @@ def test_weighted_dataloaders(arch):
 
 
 def test_gradient_accumulation_equals_a_larger_batch(arch):
-    small, large = (make_learner(arch, data={"bs": bs, "shuffle": False}, opt_func=SGD) for bs in (2, 6))
+    small, large = (make_quick_learner(arch, data={"bs": bs, "shuffle": False}, opt_func=SGD) for bs in (2, 6))
     small.fit(1, 0.01, cbs=GradientAccumulation(6))
     large.fit(1, 0.01)
     torch.testing.assert_close(weights(small.model), weights(large.model), atol=1e-6, rtol=0)
@@ -162,14 +162,14 @@ def test_gradient_accumulation_equals_a_larger_batch(arch):
 def test_early_stopping_and_the_best_model(arch):
     df = make_df()
     df.loc[df.is_valid, "label"] = ["green", "red"] * 3  # wrong, so that validation gets worse
-    learn = make_learner(arch, df)
+    learn = make_quick_learner(arch, df)
     learn.fit(20, 1e-3, cbs=[EarlyStoppingCallback(patience=2), SaveModelCallback()])
     losses = [row[1] for row in learn.recorder.values]
     assert len(losses) < 20 and learn.validate()[0] == pytest.approx(min(losses)) != losses[-1]
 
 
 def test_workers_after_the_tokenizer_was_used(arch, capfd):
-    alone, with_workers = (make_learner(arch, data={"num_workers": n}) for n in (0, 2))
+    alone, with_workers = (make_quick_learner(arch, data={"num_workers": n}) for n in (0, 2))
     for learn in (alone, with_workers):
         learn.fit(2)
     assert torch.equal(weights(alone.model), weights(with_workers.model))

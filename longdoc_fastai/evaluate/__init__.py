@@ -1,0 +1,1 @@
+"""Metrics, reports, explanations as pages, and memory sweeps."""

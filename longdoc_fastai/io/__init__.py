@@ -1,0 +1,1 @@
+"""Users' files in, and tables of predictions out. No torch."""
