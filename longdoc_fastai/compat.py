@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['SUPPORTED', 'installed_version', 'check_versions', 'change_count', 'add_all', 'onednn_linear', 'let_gloo_finish',
            'cpu_capabilities', 'remove_capture_hooks', 'enable_layer_checkpointing', 'checkpointed_layers',
-           'attention_implementation', 'reset_accelerate', 'release_ddp', 'declare_batch_types', 'check_loop_steps']
+           'take_attention_setting', 'save_on_any_rank', 'attention_implementation', 'reset_accelerate', 'release_ddp',
+           'declare_batch_types', 'check_loop_steps']
 
 # %% ../nbs/00_compat.ipynb #101f61c3
 import gc
@@ -85,7 +86,7 @@ def cpu_capabilities() -> dict[str, Any]:
 
     return dict(getattr(torch.cpu, "get_capabilities", dict)())
 
-# %% ../nbs/00_compat.ipynb #ebed365e
+# %% ../nbs/00_compat.ipynb #526cb819
 def remove_capture_hooks(encoder: Any) -> None:
     "Remove the hooks with which transformers collects hidden states and attention weights."
     for module in encoder.modules():
@@ -105,6 +106,23 @@ def enable_layer_checkpointing(encoder: Any) -> None:
 def checkpointed_layers(encoder: Any) -> list[Any]:
     "The modules of `encoder` that have layer checkpointing on."
     return [module for module in encoder.modules() if vars(module).get("gradient_checkpointing")]
+
+
+def take_attention_setting(config: Any) -> Any:
+    "The attention function that a `config` names, which it then no longer does, unless it is built in."
+    named = getattr(config, "_attn_implementation", None)
+    if named not in (None, "eager", "sdpa"):
+        config._attn_implementation = None
+    return named
+
+
+def save_on_any_rank(encoder: Any, folder: Any) -> None:
+    "`encoder.save_pretrained(folder)`. In a process group, newer transformers would write nothing beyond rank 0."
+    vars(encoder)["should_save_on_this_rank"] = lambda *_: True
+    try:
+        encoder.save_pretrained(folder)
+    finally:
+        del vars(encoder)["should_save_on_this_rank"]
 
 
 def attention_implementation(encoder: Any) -> str | None:

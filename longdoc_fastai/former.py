@@ -4,12 +4,13 @@
 
 # %% auto #0
 __all__ = ['MULTI_LABEL', 'former_name', 'FormerModules', 'target_kind', 'output_names', 'batch_of', 'prediction_table',
-           'activated', 'autocast_of', 'predicting']
+           'first_rank_writes', 'activated', 'autocast_of', 'predicting']
 
-# %% ../nbs/03_former.ipynb #29df2d27
-from collections.abc import Iterator
+# %% ../nbs/03_former.ipynb #a3d7c1db
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from datetime import timedelta
 from functools import cache, partial
 from importlib import import_module
 from importlib.abc import Loader, MetaPathFinder
@@ -17,7 +18,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-# %% ../nbs/03_former.ipynb #6a0d5d92
+# %% ../nbs/03_former.ipynb #85646050
 _TABLE = """
 agreement distributed.agreement fingerprint item_fingerprints share_split check_same_data share_model copy_from_first
 arch model.encoders DEFAULT_ARCH load_config length_limit load_encoder is_attention_dropout layer_groups
@@ -69,7 +70,8 @@ pooling model.heads CHUNK_POOLS masked_mean hide_padding BiLSTM FirstToken Token
 prediction data.rows as_series read_texts
 prediction former autocast_of predicting batch_of activated prediction_table
 progress utils.progress T with_progress
-ranks distributed.ranks T Ranks join_ranks first_rank_writes
+ranks former first_rank_writes
+ranks distributed.ranks T Ranks join_ranks
 recovery model.recovery T is_out_of_memory Recovery no_room=out_of_memory_error
 resume train.resume CHECKPOINT_VERSION ResumeCallback
 saving distributed.equalized_learner replaced stripped=without_training_data
@@ -128,7 +130,7 @@ class FormerModules(MetaPathFinder, Loader):
     def exec_module(self, module: ModuleType) -> None:
         vars(module)["__getattr__"] = partial(former_name, module.__name__)
 
-# %% ../nbs/03_former.ipynb #aacfd48e
+# %% ../nbs/03_former.ipynb #40aa7dad
 MULTI_LABEL = ("multi", "flags")
 
 
@@ -146,6 +148,10 @@ def batch_of(chunker: Any, documents: list[Any]) -> Any:
 
 def prediction_table(learn: Any, source: Any, text_col: Any = None) -> Any:
     return learn.predict_df(source, text_col)
+
+
+def first_rank_writes(name: str, write: Callable[[], None], patience: Any = timedelta(minutes=1)) -> None:
+    write()  # outside `distrib_ctx`, whoever calls writes
 
 
 def activated(learn: Any, scores: Any) -> Any:

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['load_longdoc']
 
-# %% ../nbs/02_loading.ipynb #0cacdd4c
+# %% ../nbs/02_loading.ipynb #7213923b
 import json
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -19,17 +20,18 @@ from torch import nn
 
 from .data.block import ChunkedTextBlock
 from .data.dataloaders import ChunkedTextDataLoaders, empty_loaders
+from .data.rows import as_frame, is_training_data, saved_split_of, warn_of_seen_rows
 from .data.target_blocks import block_of, target_of
 from .inference.model_folder import read_settings
 from .inference.torch_backend import HEAD_FILE, new_parts
-from .learner import LongDocLearner, longdoc_learner
+from .io.tables import find_column
+from .learner import LongDocLearner, longdoc_learner, restore_threshold
 from .model.encoders import is_attention_dropout
 from .model.heads import Rescaled, unscaled
 from .targets.kinds import Target, saved_target
 from .text.html import strip_html
-from .train.losses import FitThreshold
 
-# %% ../nbs/02_loading.ipynb #f6fc1c50
+# %% ../nbs/02_loading.ipynb #e972c41c
 def _own_part(folder: Path, option: str, saved: Any, given: Any, example: str) -> Any:
     if isinstance(saved, dict) and given is None:
         raise ValueError(
@@ -53,6 +55,27 @@ def _check_fits(dls: DataLoaders, saved: Target) -> None:
             raise ValueError(f"The data's {fact} is {found}, but the model's is {wanted}. Make them the same. {remedy}")
 
 
+_SPLIT_OPTIONS = ("valid_col", "valid_pct", "seed", "stratify")
+
+
+def _loaders_for(table: Any, settings: dict[str, Any], options: dict[str, Any]) -> DataLoaders:
+    df, target = as_frame(table), saved_target(settings["target"])
+    if options.keys().isdisjoint({"valid_col", "valid_pct", "stratify"}):
+        texts = df[find_column(df, settings["text_col"], "text_col")]
+        if (is_valid := saved_split_of(texts, settings.get("split"))) is not None:
+            df = df.assign(is_valid=is_valid)
+        options |= {"valid_col": "is_valid"} if "is_valid" in df else {}
+    options |= {"text_col": settings["text_col"], "label_col": target.columns, "label_delim": target.label_delim}
+    dls = ChunkedTextDataLoaders.from_df(df, y_block=block_of(target), **options)
+    if options.get("valid_col") is None and len(dls.valid_ds) and not is_training_data(dls, settings.get("split")):
+        warnings.warn(
+            "The validation rows are drawn at random. If the model was trained on some of them, its scores there will "
+            "be too good: mark rows that it has not seen in a column is_valid.",
+            stacklevel=3,
+        )
+    return dls
+
+
 def load_longdoc(
     dir: str | Path,  # A folder that `save_pretrained` wrote
     dls: DataLoaders | pd.DataFrame | None = None,  # Data to train on further; a DataFrame gets the saved settings
@@ -61,14 +84,18 @@ def load_longdoc(
     pool: nn.Module | None = None,  # Your own head, if the model has one; it gets the saved weights
     clean: Callable[[str], str] | None = None,  # Your own `clean`, if the model has one
     max_chars: int | None = None,  # Another limit on one document's length
-    **kwargs: Any,  # For `longdoc_learner`; and with a DataFrame, `valid_col`, `valid_pct`, `seed` and `bs`
+    **kwargs: Any,  # For `longdoc_learner`; and with a DataFrame, `valid_col`, `valid_pct`, `seed`, `stratify` and `bs`
 ) -> LongDocLearner:
     "The learner that was saved in `dir`. It needs no network."
     folder = Path(dir).expanduser()
     settings = read_settings(folder)
     pool = _own_part(folder, "pool", settings["pool"], pool, "(...)")
     cleaner = _own_part(folder, "clean", settings["clean"], clean, "")
-    target = saved_target(settings["target"])
+    target, saved_config = saved_target(settings["target"]), json.loads((folder / "config.json").read_bytes())
+    if named := [name for name in ("attn_implementation", "_attn_implementation") if name in saved_config]:
+        raise ValueError(f"config.json in {folder} sets {named[0]}, which could fetch code. It was not saved by us.")
+    if (vocab := kwargs.pop("vocab", None)) is not None and list(vocab) != target.labels:
+        raise ValueError(f"vocab={list(vocab)}, but the model has {target.labels}. Other labels need a new learner.")
     chunking = settings["chunking"] | {"arch": folder, "clean": strip_html if cleaner == "strip_html" else cleaner}
     chunking |= {} if max_chars is None else {"max_chars": max_chars}
     if dls is None:
@@ -77,18 +104,13 @@ def load_longdoc(
         _check_fits(dls, target)
         dls, kwargs = dls if device is None else dls.to(device), kwargs | {"arch": folder}
     else:
-        data: dict[str, Any] = {
-            "valid_col": "is_valid" if "is_valid" in dls and "valid_pct" not in kwargs else None,
-            "device": device,
-        }
-        data |= {name: kwargs.pop(name) for name in ("valid_col", "valid_pct", "seed", "bs") if name in kwargs}
-        data |= {"text_col": settings["text_col"], "label_col": target.columns, "label_delim": target.label_delim}
-        dls = ChunkedTextDataLoaders.from_df(dls, y_block=block_of(target), **chunking | data)
+        data = {name: kwargs.pop(name) for name in (*_SPLIT_OPTIONS, "bs") if name in kwargs}
+        dls = _loaders_for(dls, settings, chunking | data | {"device": device})
+    warn_of_seen_rows(dls, settings.get("split"))
     learn = _with_weights(folder, settings, dls, pool, {"n_out": target.n_out} | kwargs)
     if target.has_threshold:
-        learn.threshold = settings["target"]["threshold"]
-        if settings["target"]["threshold_is_fitted"] and (fitter := learn.callback(FitThreshold)):
-            fitter.fitted = learn.threshold
+        restore_threshold(learn, settings["target"])
+    learn.saved_split = settings.get("split")
     return learn
 
 
@@ -96,8 +118,6 @@ def _with_weights(
     folder: Path, settings: dict[str, Any], dls: DataLoaders, pool: Any, options: dict[str, Any]
 ) -> LongDocLearner:
     saved_config = json.loads((folder / "config.json").read_bytes())
-    if named := [name for name in ("attn_implementation", "_attn_implementation") if name in saved_config]:
-        raise ValueError(f"config.json in {folder} sets {named[0]}, which could fetch code. It was not saved by us.")
     config = {name: value for name, value in saved_config.items() if is_attention_dropout(name)}
     config |= {"attn_implementation": "eager"} if settings["eager_attention"] else {}
     options = options | {"config": config | dict(options.get("config") or {}), "chunk_pool": settings["chunk_pool"]}

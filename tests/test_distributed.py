@@ -27,7 +27,10 @@ from torch.nn import functional as F
 from longdoc_fastai import (
     SGD,
     Callback,
+    CancelBackwardException,
+    CancelBatchException,
     CancelFitException,
+    CancelStepException,
     ClassificationInterpretation,
     CrossEntropyLossFlat,
     CSVLogger,
@@ -338,12 +341,29 @@ def test_an_overflow_on_one_rank_skips_the_step_on_all(arch):
     assert torch.equal(first[1], first[0]) and not torch.equal(first[2], first[1])
 
 
+CANCELS = {
+    "step": ("before_step", CancelStepException),
+    "loss": ("after_loss", CancelBatchException),
+    "batch": ("before_batch", CancelBatchException),
+    "backward": ("before_backward", CancelBackwardException),
+}
+
+
 def goes_wrong(arch, fault):
     odd, df = rank_distrib() == 1, make_df()
     if odd and fault == "text":
         df.loc[3, "text"] += " w1"
-    df = df[1:] if odd and fault == "rows" else df
-    learn = make_learner(arch, df, {"bs": 3 if odd and fault == "bs" else 2})
+    df = df[1:] if odd and fault == "rows" else df.assign(other=df.text + " w1")
+    changes = {"bs": {"bs": 3}, "chunk_len": {"chunk_len": 20}, "text_col": {"text_col": "other"}}
+    learn = make_learner(arch, df, {"bs": 2} | (changes.get(fault, {}) if odd else {}))
+    if odd and fault in CANCELS:
+        event, exception = CANCELS[fault]
+
+        def cancel(self):
+            if self.iter == 1:
+                raise exception
+
+        learn.add_cb(type("Cancel", (Callback,), {"order": 50, event: cancel}))
 
     def trouble(self):
         if odd and self.iter == 1 and fault == "kill":
@@ -367,6 +387,12 @@ def goes_wrong(arch, fault):
         ("a call on one rank", "out of step: rank 0 came to leave `distrib_ctx`"),
         ("text", "different data: they differ in their items"),
         ("rows", "different data: they differ in their number of items (12 and 11)"),
+        ("chunk_len", "different data: they differ in their chunk_len (16 and 20)"),
+        ("text_col", "different data: they differ in their texts"),
+        ("step", "weights of rank 1 have drifted"),
+        ("loss", "out of step"),
+        ("batch", "out of step"),
+        ("backward", "out of step"),
         ("bs", "they differ in their batch size (2 and 3)"),
     ],
 )
@@ -374,3 +400,5 @@ def test_trouble_on_one_rank_ends_them_all(arch, fault, message):
     first, second = start_ranks(2, goes_wrong, arch, fault)
     assert first.exit_code == 1 and second.exit_code == (-signal.SIGKILL if fault == "kill" else 1)
     assert message in second.output and "AssertionError" not in first.output + second.output
+    if fault in ("raise", "kill"):
+        assert "Rank 0 failed" not in first.output and "only because another rank has ended" in first.output

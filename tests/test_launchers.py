@@ -114,3 +114,4 @@ with learn.distrib_ctx():
 """)
     [(code, output)] = run_together([*accelerate(free_port()), "fails.py"])
     assert code != 0 and "Rank 1 failed" in output and "ZeroDivisionError" in output, output
+    assert "Rank 0 failed" not in output

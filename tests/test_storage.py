@@ -245,8 +245,8 @@ def write_from_own_folder(arch):
         return written, torch.equal(weights(load_longdoc("model").model), weights(learn.model))
 
 
-def test_one_rank_writes_inside_the_context_and_after_it(arch):
+def test_rank_0_writes_inside_the_context_and_whoever_calls_after_it(arch):
     assert run_ranks(2, write_from_own_folder, arch) == [
         (["export.pkl", "inside", "model", "models"], True),
-        ([], True),
+        (["export.pkl", "model", "models"], True),
     ]

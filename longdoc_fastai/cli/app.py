@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['main', 'train', 'predict', 'explain', 'plan', 'demo', 'check']
 
-# %% ../../nbs/cli/04_app.ipynb #133bf9a0
+# %% ../../nbs/cli/04_app.ipynb #e28e1063
+import io
 import os
 import sys
 import warnings
@@ -22,7 +23,7 @@ import click
 from .. import __version__
 from ..compat import check_versions
 
-# %% ../../nbs/cli/04_app.ipynb #fd5a0034
+# %% ../../nbs/cli/04_app.ipynb #cf19229d
 def _module(name: str) -> ModuleType:
     check_versions()
     return import_module(f"longdoc_fastai.cli.{name}")
@@ -61,6 +62,24 @@ def _plain_messages() -> Iterator[None]:
         del sys.tracebacklimit
 
 
+class _Log(io.TextIOBase):
+    "stderr, without the frame that fastprogress draws even when its bars are off."
+
+    def write(self, text: str) -> int:
+        return len(text) if text in ("█", "\r") else sys.stderr.write(text)
+
+    def flush(self) -> None:
+        sys.stderr.flush()
+
+
+def _progress_stream() -> Any:
+    is_live = sys.stderr.isatty()
+    vars(import_module("fastprogress.fastprogress"))["NO_BAR"] = not is_live
+    if not is_live:
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    return sys.stderr if is_live else _Log()
+
+
 def _command(function: Callable[..., object]) -> click.Command:
     @main.command()
     @click.option("--debug", is_flag=True, help="Show the traceback of an error.")
@@ -71,8 +90,7 @@ def _command(function: Callable[..., object]) -> click.Command:
             return
         if given.get("out") == Path("-") and function.__name__ == "predict":
             given["out"] = sys.stdout.buffer
-        with nullcontext() if debug else _plain_messages(), redirect_stdout(sys.stderr):
-            vars(import_module("fastprogress.fastprogress"))["NO_BAR"] = not sys.stderr.isatty()  # keeps a log short
+        with nullcontext() if debug else _plain_messages(), redirect_stdout(_progress_stream()):
             result = function(**given)
         if result is not None:
             click.echo(result)
@@ -89,7 +107,7 @@ def main() -> None:
     Markdown or HTML files.
     """
 
-# %% ../../nbs/cli/04_app.ipynb #b91d9a78
+# %% ../../nbs/cli/04_app.ipynb #73460314
 def _options(*decorators: Any) -> Callable[[Any], Any]:
     return lambda function: reduce(lambda inner, decorate: decorate(inner), reversed(decorators), function)
 
@@ -98,7 +116,7 @@ _EXISTING, _NEW = click.Path(exists=True, path_type=Path), click.Path(path_type=
 _POSITIVE = click.FloatRange(0, min_open=True)
 
 _reading = _options(
-    click.option("--encoding", help="Needed only for others than UTF-8, UTF-16 and Windows-1252."),
+    click.option("--encoding", help="Needed only if it is guessed wrongly."),
     click.option("--max-chars", type=int, help="The limit on one document's length.  [default: 50000000]"),
     click.option("--token-budget", type=int, help="The most tokens whose activations are alive at once."),
 )
@@ -113,10 +131,14 @@ _learner = _options(
     click.option("--label-col", multiple=True, help="Repeat it for several columns of 0 and 1.  [default: label]"),
     click.option("--label-delim", help="What separates the labels in one cell."),
     click.option("--regression", is_flag=True, help="The labels are numbers to predict."),
+    click.option("--decimal", help="The decimal mark of a table's numbers, if they don't show it."),
+    click.option("--thousands", help="Their thousands separator."),
+    click.option("--stratify", is_flag=True, help="Draw the same share of each class for validation."),
     click.option("--valid-col", help="The column that marks the validation rows."),
     click.option("--valid-pct", type=float, help="Or the share of rows to draw for validation.  [default: 0.2]"),
     click.option("--seed", type=click.IntRange(0, 2**32 - 1), default=0, show_default=True, help="Of split and run."),
     click.option("--arch", help="The encoder: a hub name or a folder.  [default: google-bert/bert-base-uncased]"),
+    click.option("--revision", help="Of the encoder on the hub: a branch, a tag or a commit."),
     click.option("--bs", type=int, help="Documents in a batch, on each rank.  [default: 8]"),
     click.option("--chunk-len", type=int, help="Tokens in a chunk.  [default: 128 for BERT]"),
     click.option("--overlap", type=int, help="Tokens that neighbouring chunks share.  [default: 0]"),

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['TEXT', 'training_data', 'stream_documents', 'make_learner', 'train', 'predict', 'explain']
 
-# %% ../../nbs/cli/01_commands.ipynb #4d924661
+# %% ../../nbs/cli/01_commands.ipynb #c8496d0c
 import csv
+import warnings
 from collections.abc import Hashable, Iterable, Iterator
 from inspect import signature
 from pathlib import Path
@@ -27,17 +28,19 @@ from ..evaluate.metrics import usual_metrics
 from ..inference.model_folder import check_destination
 from ..inference.torch_backend import USUAL_FILES
 from ..io.headers import Table
-from ..io.tables import column_in, is_saved_dataset, read_documents
-from ..io.text_files import DOCUMENT_SUFFIXES, keep_files, list_files, read_document, suffix_of
+from ..io.tables import column_in, is_saved_dataset, is_table, read_documents
+from ..io.text_files import keep_files, list_files, read_document
 from ..io.writers import write_csv, writer_for
 from ..learner import LongDocLearner, longdoc_learner
 from ..loading import load_longdoc
 from ..text.html import strip_html
+from ..text.tokens import is_saved_model
 from ..train.resume import ResumeCallback
 from ..utils.whole_files import atomic_write, remove_partial_files
 
-# %% ../../nbs/cli/01_commands.ipynb #0f7e8740
+# %% ../../nbs/cli/01_commands.ipynb #c6e5e89b
 _TABLE_OPTIONS = {"text_col", "label_col", "valid_col", "id_col", "header", "delimiter", "quoting", "sheet"}
+_TABLE_OPTIONS |= {"decimal", "thousands"}
 
 
 def _is_folder(source: Path, options: Iterable[str]) -> bool:
@@ -54,7 +57,7 @@ def training_data(source: Path, **options: Any) -> DataLoaders:
         return ChunkedTextDataLoaders.from_folder(source, **options)
     return ChunkedTextDataLoaders.from_csv(source, **options)
 
-# %% ../../nbs/cli/01_commands.ipynb #d90f1f5c
+# %% ../../nbs/cli/01_commands.ipynb #b35e36a3
 TEXT: Any = -1  # the name of the documents' column, which no id column has
 
 
@@ -98,7 +101,11 @@ def stream_documents(
     **options: Any,  # `text_col`, `id_col`, and those of `Table`
 ) -> Iterator[pd.DataFrame]:
     "The documents of `source` in order, in tables with the column `TEXT`, and one that names them if they have names."
-    is_document = source.is_file() and suffix_of(source) in DOCUMENT_SUFFIXES and _TABLE_OPTIONS.isdisjoint(options)
+    is_document = (
+        source.is_file()
+        and _TABLE_OPTIONS.isdisjoint(options)
+        and not is_table(source, trained_on, options.get("encoding"))
+    )
     if _is_folder(source, options) or is_document:
         rows = _files(source, max_chars, **options)
     else:
@@ -109,7 +116,14 @@ def stream_documents(
         id_col = options.pop("id_col", None)
         wanted = "id" if id_col is None else id_col
         rows = _rows(
-            Table(source, [text_col], [wanted] if isinstance(wanted, str) else [], max_chars=max_chars, **options),
+            Table(
+                source,
+                [text_col],
+                [wanted] if isinstance(wanted, str) else [],
+                max_chars=max_chars,
+                keep_blank_rows=True,
+                **options,
+            ),
             id_col,
         )
     return _in_groups(rows, most_rows=256, most_chars=1_000_000)
@@ -136,7 +150,7 @@ def _as_position(column: Any) -> Any:
         return list(map(_as_position, column))
     return int(column) if column.isdecimal() else column
 
-# %% ../../nbs/cli/01_commands.ipynb #1c3c75a1
+# %% ../../nbs/cli/01_commands.ipynb #c4abd522
 def make_learner(source: Path, seed: int = 0, precision: str = "fp32", **options: Any) -> LongDocLearner:
     "A learner on `source`. Each of `options` goes to `longdoc_learner` if it takes that, or else to the data."
     set_seed(seed)
@@ -161,6 +175,10 @@ def train(
 ) -> None:
     "Fine-tune on `source`, or go on with a run that was killed, and save the model in `out`."
     check_destination(out, USUAL_FILES)
+    if is_saved_model(out):
+        warnings.warn(
+            f"{out} holds a finished model. It stays whole until this run ends, and is then replaced.", stacklevel=1
+        )
     learn = make_learner(source, **options)
     out.mkdir(parents=True, exist_ok=True)
     TemporaryFile(dir=out).close()  # a folder that cannot be written to shows now, not after the training

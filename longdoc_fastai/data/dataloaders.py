@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['ChunkedTextDataLoaders', 'empty_loaders']
 
-# %% ../../nbs/data/04_dataloaders.ipynb #df0761f5
+# %% ../../nbs/data/04_dataloaders.ipynb #ab46d9db
 import csv
+import warnings
 from collections.abc import Callable, Hashable, Sequence
 from inspect import signature
 from pathlib import Path
@@ -21,34 +22,52 @@ from fastcore.foundation import L
 
 from ..compat import declare_batch_types
 from .batch import TensorChunks
-from .block import ChunkedDL, ChunkedTextBlock, ChunkText, loader_options
-from .rows import by_reference, split_rows
+from .block import ChunkedDL, ChunkedTextBlock, ChunkText, ReadColumns, loader_options
+from .rows import as_frame, by_reference, split_rows, stratified, with_every_label_in_training
 from longdoc_fastai.data.target_blocks import (
-    ReadColumns,
+    TableTarget,
     block_of,
     check_targets,
     label_reader,
-    target_block,
+    table_target,
     typed_labels,
 )
-from ..io.headers import Table
-from ..io.tables import column_in, dataset_frame, find_column, is_saved_dataset, read_table
+from ..io.headers import Table, plain_name
+from ..io.tables import column_in, find_column, is_saved_dataset, read_table
 from ..io.text_files import read_folder
 from ..model.encoders import DEFAULT_ARCH
 from ..targets.kinds import Target
+from ..targets.labels import NumberFormat
 from ..text.chunks import check_texts
 from ..utils.errors import MAX_CHARS, check_count, check_options
 
-# %% ../../nbs/data/04_dataloaders.ipynb #bdf61348
+# %% ../../nbs/data/04_dataloaders.ipynb #a0359168
 def _listed(columns: Any) -> list[Hashable]:
     return list(columns) if isinstance(columns, list | tuple | pd.Index) else [columns]
+
+
+def _improved(splits: Sequence[Sequence[int]], target: TableTarget, stratify: bool) -> Sequence[Sequence[int]]:
+    if stratify:
+        splits = stratified(splits, target.kind.strata(target.values))
+    if target.knows_all and not stratify:
+        return splits
+    return with_every_label_in_training(splits, list(map(target.kind.labels_in, target.values)))
+
+
+def _warn_of_unused_split(df: pd.DataFrame, label_cols: list[Hashable]) -> None:
+    for name in (name for name in df.columns if plain_name(name) == "isvalid" and name not in label_cols):
+        warnings.warn(
+            f"The table has a column {name!r}, but the split is random. To use the column, pass valid_col={name!r} "
+            "(--valid-col).",
+            stacklevel=3,
+        )
 
 
 def _check_one_column(text_col: Any) -> None:
     if isinstance(text_col, list):
         raise TypeError("text_col names one column. To read several, put Sections([...]) of them into a new one.")
 
-# %% ../../nbs/data/04_dataloaders.ipynb #56210444
+# %% ../../nbs/data/04_dataloaders.ipynb #07137dd4
 class ChunkedTextDataLoaders(DataLoaders):
     "Factory methods for `DataLoaders` of long documents. See `ChunkedTextBlock` for `arch` to `token_cache`."
 
@@ -65,6 +84,7 @@ class ChunkedTextDataLoaders(DataLoaders):
         y_block: Any = None,  # The target's block, such as `RegressionBlock()`
         *,
         valid_col: Hashable | None = None,  # The column that marks the validation rows
+        stratify: bool = False,  # Whether a random split takes the same share of each class
         vocab: Sequence[Any] | None = None,  # The labels, in the order of the model's outputs
         bs: int = 8,  # Documents in a batch, on each rank
         arch: str | Path = DEFAULT_ARCH,
@@ -76,31 +96,43 @@ class ChunkedTextDataLoaders(DataLoaders):
         clean: Callable[[str], str] | None = None,
         max_chars: int = MAX_CHARS,
         token_cache: bool | str | Path = True,
+        revision: str | None = None,
         **kwargs: Any,
     ) -> DataLoaders:
         "Loaders for the documents and labels in `df`."
         cls._check_options(kwargs, "from_df")
-        df = dataset_frame(df) if hasattr(df, "to_pandas") else df
-        if not isinstance(df, pd.DataFrame):
-            raise TypeError(f"from_df takes a pandas DataFrame, not {type(df).__name__}. Wrap it in pd.DataFrame(...).")
         _check_one_column(text_col)
-        df = df.copy(deep=False)  # later changes to the user's table must not reach the loaders
+        df = as_frame(df).copy(deep=False)  # later changes to the user's table must not reach the loaders
         text_col = find_column(df, text_col, "text_col")
         label_cols = [find_column(df, column, "label_col") for column in _listed(label_col)]
         splits = split_rows(df, valid_col, valid_pct, seed)
         check_count("max_chars", max_chars, least=1)
         check_texts(df[text_col], df.index.tolist(), max_chars, f" of column {text_col!r}")
         df[text_col] = by_reference(df[text_col])
-        y_block, read_target = target_block(df, label_cols, label_delim, y_block, vocab)
+        target = table_target(df, label_cols, label_delim, y_block, vocab)
+        if valid_col is None:
+            splits = _improved(splits, target, stratify)
+            _warn_of_unused_split(df, label_cols)
+        elif stratify:
+            raise ValueError(
+                "stratify is for a random split, but the data marks its validation rows. Give one of them."
+            )
         chunking = chunk_len, overlap, boundary, max_chunks, keep, clean
         block = DataBlock(
-            blocks=(ChunkedTextBlock(arch, *chunking, max_chars, token_cache), y_block),
-            getters=[ReadColumns([text_col]), read_target],
+            blocks=(ChunkedTextBlock(arch, *chunking, max_chars, token_cache, revision), target.block),
+            getters=[ReadColumns([text_col]), target.getter],
             splitter=lambda _: splits,
         )
         dls = cls.from_dblock(block, df, path=path, bs=bs, **kwargs)
         check_targets(dls)
+        dls.__class__ = cls  # `from_dblock` makes plain ones
         return dls
+
+    def test_dl(self, test_items: Any, *args: Any, **kwargs: Any) -> Any:
+        "As in fastai, and for a HuggingFace `Dataset` too."
+        return super().test_dl(
+            as_frame(test_items) if hasattr(test_items, "to_pandas") else test_items, *args, **kwargs
+        )
 
     @classmethod
     def from_csv(
@@ -111,7 +143,9 @@ class ChunkedTextDataLoaders(DataLoaders):
         delimiter: str | None = None,  # Found from the header, if not given
         quoting: int = csv.QUOTE_MINIMAL,
         *,
-        encoding: str | None = None,  # Needed only for others than UTF-8, UTF-16, UTF-32 and Windows-1252
+        encoding: str | None = None,  # Needed only if it is guessed wrongly
+        decimal: str | None = None,  # The decimal mark of a regression's numbers, if they don't show it
+        thousands: str | None = None,  # Their thousands separator
         sheet: str | None = None,  # Of a workbook in which several have the columns
         text_col: Hashable = "text",
         label_col: Hashable | list[Hashable] = "label",
@@ -130,8 +164,10 @@ class ChunkedTextDataLoaders(DataLoaders):
         columns = [text_col, *label_cols, *([] if valid_col is None else [valid_col])]
         table = Table(file, columns, (), header, delimiter, quoting, encoding, sheet, max_chars)
         df, target = read_table(table), [kwargs.get(option) for option in ("label_delim", "y_block", "vocab")]
-        for column in (column_in(dict.fromkeys(df.columns), column, table) for column in label_cols):
-            labels = typed_labels(df[column].tolist(), len(label_cols) > 1, *target)
+        written = NumberFormat(decimal, thousands, table.found.get("delimiter") == ";")
+        names: dict[Hashable, Any] = dict.fromkeys(df.columns)
+        for column in (column_in(names, column, table) for column in label_cols):
+            labels = typed_labels(df[column], len(label_cols) > 1, written, *target)
             df[column] = pd.Series(labels, df.index, None if all(type(x) is float for x in labels) else object)
         kwargs.update(text_col=text_col, label_col=label_cols, valid_col=valid_col, max_chars=max_chars)
         return cls.from_df(df, path if path.is_dir() else path.parent, **kwargs)
@@ -161,6 +197,7 @@ class ChunkedTextDataLoaders(DataLoaders):
             df = pd.concat(part.assign(is_valid=bool(side)) for side, part in enumerate(parts))
         valid_col = "is_valid" if splitter or (valid_pct is None and df.is_valid.any()) else None
         valid_pct = 0.2 if valid_pct is None else valid_pct
+        df = df if valid_col else df.drop(columns="is_valid")
         return cls.from_df(df, path, valid_pct, seed, valid_col=valid_col, vocab=vocab, max_chars=max_chars, **kwargs)
 
     @classmethod
@@ -168,10 +205,10 @@ class ChunkedTextDataLoaders(DataLoaders):
         own = {name for method in (cls.from_df, getattr(cls, factory)) for name in signature(method).parameters}
         check_options(given, own | loader_options(), factory)
 
-# %% ../../nbs/data/04_dataloaders.ipynb #3974a638
+# %% ../../nbs/data/04_dataloaders.ipynb #62fe0418
 def empty_loaders(block: ChunkedTextBlock, text_col: Hashable, target: Target, device: Any = None) -> DataLoaders:
     "Loaders that read a table as those of `from_df` do, and hold no rows."
-    getters = ReadColumns([text_col]), label_reader(type(target), target.columns, target.label_delim)
+    getters = ReadColumns([text_col]), label_reader(type(target), target.columns, target.label_delim, target.labels)
     types = [pd.Series, ChunkText.input_types, TensorChunks], [pd.Series, object]
     parts = zip(getters, (block, block_of(target)), types, strict=True)
     data = Datasets(tls=[TfmdLists([], [get, *one.type_tfms], splits=[[], []], types=typ) for get, one, typ in parts])

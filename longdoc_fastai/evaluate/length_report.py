@@ -97,7 +97,7 @@ def _metric_values(metrics: Sequence[Metric], batch: _OneBatch) -> dict[str, flo
             values[name] = np.nan
     return values
 
-# %% ../../nbs/evaluate/01_length_report.ipynb #4949a19f
+# %% ../../nbs/evaluate/01_length_report.ipynb #67b6fa34
 def _length_groups(n_tokens: np.ndarray, n_groups: int) -> dict[str, np.ndarray]:
     edges = np.quantile(n_tokens, np.arange(1, n_groups) / n_groups, method="lower")
     group = np.searchsorted(edges, n_tokens)
@@ -109,7 +109,7 @@ def _scores_by_reading(learn: Learner, dl: Any, steps: list[int]) -> tuple[Tenso
     "`[steps, documents, outputs]` scores, and the targets."
     in_order = list(range(len(dl.dataset)))  # a loader may sort or draw its documents
     dl, scores, targets = dl.new(shuffle=False, drop_last=False, get_idxs=in_order.copy), [], []
-    for x, *y in with_progress(dl, len(dl), "Reading") if learn.callback(ProgressCallback) else dl:
+    for x, *y in with_progress(dl, len(dl), "Reading") if learn.find_cb(ProgressCallback) else dl:
         if not y:
             raise ValueError("length_report needs labels. Build the loader with test_dl(df, with_labels=True).")
         with learn.backend.running() as model:

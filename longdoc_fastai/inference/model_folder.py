@@ -5,22 +5,23 @@
 # %% auto #0
 __all__ = ['FORMAT_VERSION', 'MANIFEST', 'damaged', 'check_destination', 'write_folder', 'read_settings']
 
-# %% ../../nbs/inference/00_model_folder.ipynb #be467d7d
+# %% ../../nbs/inference/00_model_folder.ipynb #f7ec4f0e
 import json
 import os
 import shutil
-import tempfile
-from collections.abc import Callable
-from contextlib import suppress
-from getpass import getuser
+import time
+from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager, suppress
 from hashlib import sha256
 from pathlib import Path
 from typing import Any
+from uuid import uuid4
 
-from filelock import FileLock
+from filelock import SoftFileLock
 from safetensors import SafetensorError
 
-from ..utils.whole_files import file_checksum
+from ..utils.errors import check_not_lfs_pointers
+from ..utils.whole_files import file_checksum, holding
 
 # %% ../../nbs/inference/00_model_folder.ipynb #a4817aaf
 FORMAT_VERSION = 1
@@ -54,15 +55,13 @@ def _parse_manifest(folder: Path) -> dict[str, Any]:
         raise damaged(folder, f"{MANIFEST} names a file outside the folder")
     return manifest
 
-# %% ../../nbs/inference/00_model_folder.ipynb #943e2754
+# %% ../../nbs/inference/00_model_folder.ipynb #6e929fe6
 _WRITING, _COMPLETE = ".longdoc-writing", ".longdoc-complete"
 
 
-def _lock(folder: Path) -> FileLock:
-    name = sha256(os.fsencode(folder.resolve())).hexdigest()[:32]
-    with suppress(KeyError, OSError):  # a container's user may have no name
-        name += getuser()
-    return FileLock(Path(tempfile.gettempdir(), f"longdoc-{name}.lock"))
+def _lock(folder: Path) -> AbstractContextManager[None]:
+    # A file of its own in the folder, because flock doesn't reach other machines on every network disk.
+    return holding(SoftFileLock(folder / ".longdoc-lock"), "move a model's files into place", patience=20)
 
 
 def _own_files(folder: Path) -> set[str]:
@@ -81,10 +80,14 @@ def _finish(folder: Path) -> None:
     shutil.rmtree(complete, ignore_errors=True)
 
 
-def check_destination(folder: Path, names: set[str]) -> None:
-    "Refuse to save files with these `names` where that would overwrite anything but an earlier saved model."
+def _check_is_no_file(folder: Path) -> None:
     if folder.exists() and not folder.is_dir():
         raise NotADirectoryError(f"{folder} is a file, and a model is saved as a folder. Choose another name.")
+
+
+def check_destination(folder: Path, names: set[str]) -> None:
+    "Refuse to save files with these `names` where that would overwrite anything but an earlier saved model."
+    _check_is_no_file(folder)
     own = _own_files(folder) | _own_files(folder / _COMPLETE)
     if foreign := sorted(name for name in names - own if (folder / name).exists()):
         raise FileExistsError(
@@ -102,29 +105,42 @@ def _naming_os_errors(write_files: Callable[[Path], None], folder: Path) -> None
         raise
 
 
-def write_folder(folder: Path, settings: dict[str, Any], write_files: Callable[[Path], None]) -> None:
-    "Make `settings`, and the files that `write_files` puts into the folder it is given, the content of `folder`."
-    check_destination(folder, set())
-    folder.mkdir(parents=True, exist_ok=True)
-    with _lock(folder):
-        _finish(folder)
-        shutil.rmtree(writing := folder / _WRITING, ignore_errors=True)
-        try:
-            writing.mkdir()
-            _naming_os_errors(write_files, writing)
-            files = {path.name: file_checksum(path) for path in sorted(writing.iterdir())}
+def _remove_abandoned(folder: Path) -> None:
+    for writing in folder.glob(f"{_WRITING}*"):
+        with suppress(OSError):  # a recent one may belong to a process that is still at work
+            if time.time() - writing.stat().st_mtime > 3600:
+                shutil.rmtree(writing)
+
+
+def write_folder(
+    folder: Path,
+    settings: dict[str, Any],
+    write_files: Callable[[Path], None],  # Puts the other files into the folder that it is given
+    required: Collection[str] = (),  # Patterns, each of which a file must match
+) -> None:
+    "Make `settings` and the other files the content of `folder`."
+    _check_is_no_file(folder)
+    (writing := folder / f"{_WRITING}-{uuid4().hex}").mkdir(parents=True)
+    try:
+        _remove_abandoned(folder)
+        _naming_os_errors(write_files, writing)
+        if missing := [pattern for pattern in required if not any(writing.glob(pattern))]:
+            raise OSError(f"No {missing[0]} was written, so the model was not saved, and {folder} is as it was.")
+        files = {path.name: file_checksum(path) for path in sorted(writing.iterdir())}
+        manifest = {"format_version": FORMAT_VERSION, "settings": settings, "files": files}
+        manifest["settings_checksum"] = _settings_checksum(settings)
+        (writing / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
+        for path in writing.iterdir():
+            shutil.copymode(writing / MANIFEST, path)  # safetensors writes for the owner alone
+            with path.open("r+b") as file:
+                os.fsync(file.fileno())
+        with _lock(folder):
+            _finish(folder)
             check_destination(folder, set(files))
-            manifest = {"format_version": FORMAT_VERSION, "settings": settings, "files": files}
-            manifest["settings_checksum"] = _settings_checksum(settings)
-            (writing / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
-            for path in writing.iterdir():
-                shutil.copymode(writing / MANIFEST, path)  # safetensors writes for the owner alone
-                with path.open("r+b") as file:
-                    os.fsync(file.fileno())
             writing.rename(folder / _COMPLETE)
-        finally:
-            shutil.rmtree(writing, ignore_errors=True)
-        _finish(folder)
+            _finish(folder)
+    finally:
+        shutil.rmtree(writing, ignore_errors=True)
 
 
 def read_settings(folder: Path) -> dict[str, Any]:
@@ -143,5 +159,6 @@ def read_settings(folder: Path) -> dict[str, Any]:
         if not (folder / name).is_file():
             raise damaged(folder, f"{name} is missing")
         if file_checksum(folder / name) != checksum:
+            check_not_lfs_pointers(folder)
             raise damaged(folder, f"{name} has been changed or cut short")
     return manifest["settings"]

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['Backend', 'Evidence', 'DocumentPipeline']
 
-# %% ../../nbs/inference/01_pipeline.ipynb #74ea258d
+# %% ../../nbs/inference/01_pipeline.ipynb #cc1c812c
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -14,7 +15,7 @@ import numpy as np
 import pandas as pd
 
 from ..targets.kinds import Target
-from ..text.chunks import Chunker, Document, Sections, report_dropped
+from ..text.chunks import Chunker, Document, Sections, how_read, outline, report_dropped, report_unread
 from ..utils.errors import did_you_mean
 from ..utils.progress import with_progress
 
@@ -61,7 +62,7 @@ def _output_of(label: Any, names: list[Any], by_position: bool) -> int:
         return int(label)
     raise ValueError(f"The model has no label {label!r}. Choose one of {names}.{did_you_mean(label, names)}")
 
-# %% ../../nbs/inference/01_pipeline.ipynb #95a1542e
+# %% ../../nbs/inference/01_pipeline.ipynb #c2aff1bd
 @dataclass(frozen=True)
 class DocumentPipeline:
     "All that a prediction needs."
@@ -72,12 +73,19 @@ class DocumentPipeline:
 
     def run(self, texts: Iterable[str | Sections]) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]:
         "The back end's outputs for `texts`, what they decode to, and the tokens and chunks of each text."
-        chunker, results, counts = self.chunker, [], []
-        for documents in _batches(map(chunker.cut, texts)):
+        chunker, results, counts, readings = self.chunker, [], [], Counter[str]()
+
+        def cut(text: str | Sections) -> Document:
+            document = chunker.cut(text)
+            readings[how_read(chunker, document, *outline(text))] += 1
+            return document
+
+        for documents in _batches(map(cut, texts)):
             results.append(self.backend.outputs(chunker.batch(documents)))
             counts += [(len(d.ids), len(chunker.kept_spans(d)), chunker.dropped_tokens(d)) for d in documents]
         n_tokens, n_chunks, n_dropped = np.array(counts, dtype=int).reshape(-1, 3).T
         report_dropped(chunker, list(zip(n_tokens, n_dropped, strict=True)))
+        report_unread(readings)
         nothing = [(np.empty((0, self.target.n_out), np.float32), np.empty(0))]
         outputs, decoded = map(np.concatenate, zip(*results or nothing, strict=True))
         return outputs, decoded, {"n_tokens": n_tokens, "n_chunks": n_chunks}
@@ -95,6 +103,7 @@ class DocumentPipeline:
             output = _output_of(label, target.names, by_position=not target.labels)
         document = chunker.cut_cleaned(cleaned := chunker.cleaned(text))
         report_dropped(chunker, [(len(document.ids), n_dropped := chunker.dropped_tokens(document))])
+        report_unread(Counter([how_read(chunker, document, *outline(text))]))
         batch = chunker.batch([document, chunker.cut("")])
         output, value, effects = self.backend.effects(batch, output, target.labels_compete)
         places = chunker.locate(cleaned, chunker.kept_spans(document))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Score', 'HEAD_FILE', 'USUAL_FILES', 'log_odds', 'chunk_effects', 'new_parts', 'name_of', 'TorchBackend']
 
-# %% ../../nbs/inference/02_torch_backend.ipynb #b14f9539
+# %% ../../nbs/inference/02_torch_backend.ipynb #a7ecada3
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -19,7 +19,7 @@ from fastcore.imports import noop
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from ..compat import attention_implementation
+from ..compat import attention_implementation, save_on_any_rank
 from ..model.classifier import ChunkedClassifier, evaluating
 from ..model.encoders import quiet_transformers
 from ..model.heads import CHUNK_POOLS, HEADS, Rescaled, unscaled
@@ -67,7 +67,7 @@ def chunk_effects(
     effects[largest] = whole - _without_each(score, vectors, largest)
     return effects
 
-# %% ../../nbs/inference/02_torch_backend.ipynb #ee468604
+# %% ../../nbs/inference/02_torch_backend.ipynb #046ffc9c
 HEAD_FILE = "head.safetensors"
 USUAL_FILES = {HEAD_FILE, "config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"}
 
@@ -142,5 +142,5 @@ class TorchBackend:
         # Copies, because safetensors refuses tensors that share memory, as an LSTM's do on a GPU.
         head = {name: value.cpu().contiguous().clone() for name, value in new_parts(self.model).state_dict().items()}
         with quiet_transformers():
-            self.model.encoder.save_pretrained(folder)
+            save_on_any_rank(self.model.encoder, folder)
         save_file(head, folder / HEAD_FILE)

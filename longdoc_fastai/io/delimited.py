@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['delimited_rows']
 
-# %% ../../nbs/io/02_delimited.ipynb #c54c8a15
+# %% ../../nbs/io/02_delimited.ipynb #444cfd1e
 import csv
 import re
 import warnings
@@ -15,7 +15,15 @@ from dataclasses import dataclass, replace
 from itertools import chain, count, islice
 from typing import Any
 
-from .headers import HEADER_ROWS, Table, column_names, find_header, header_fit, is_blank
+from longdoc_fastai.io.headers import (
+    HEADER_ROWS,
+    Table,
+    column_names,
+    find_header,
+    header_fit,
+    is_blank,
+    without_blank_rows,
+)
 from .text_files import read_lines
 from ..utils.errors import too_long
 
@@ -106,7 +114,7 @@ class _MergedRows:
             f"one. {_QUOTE_REMEDY} If they really are one text, pass quoting=csv.QUOTE_ALL (--quoting all)."
         )
 
-# %% ../../nbs/io/02_delimited.ipynb #b8d1bfce
+# %% ../../nbs/io/02_delimited.ipynb #80fb6ce2
 def _parse(
     lines: Iterable[str], number: int, table: Table, **dialect: Any
 ) -> Iterator[tuple[int, list[str], list[str]]]:
@@ -138,8 +146,7 @@ def _parse(
             ) from None
         finally:
             csv.field_size_limit(earlier)
-        if not all(map(is_blank, cells)):
-            yield number, taken.copy(), cells
+        yield number, taken.copy(), cells
         number += len(taken)
         taken.clear()
 
@@ -159,7 +166,8 @@ def delimited_rows(table: Table) -> Iterator[tuple[int, dict[Hashable, Any]]]:
     is_spaced = table.header is not None and top[place].count(delimiter) == top[place].count(delimiter + " ") > 0
     rows = _parse(chain(top[place:], lines), number + place, table, delimiter=delimiter, skipinitialspace=is_spaced)
     del top
-    number, _, header = first = next(rows, (number, [], []))
+    table.found["delimiter"] = delimiter
+    number, _, header = first = next((row for row in rows if not all(map(is_blank, row[2]))), (number, [], []))
     if table.header is None:
         names: list[Hashable] = [*range(len(header))]
         column_names(names, table, f"{table.path}, read with no header")
@@ -168,6 +176,8 @@ def delimited_rows(table: Table) -> Iterator[tuple[int, dict[Hashable, Any]]]:
         while header and is_blank(header[-1]):
             header.pop()
         names = column_names(header, table, f"line {number:,} of {table.path}")
+    keeps = table.keep_blank_rows and len(names) == 1
+    rows = without_blank_rows(rows, lambda row: all(map(is_blank, row[2])) and not (keeps and '"' in row[1][0]), keeps)
     yield from _named(rows, header, names, _MergedRows(table, delimiter, len(names), _label_place(table, names)))
 
 
@@ -183,6 +193,7 @@ def _named(
 ) -> Iterator[tuple[int, dict[Hashable, Any]]]:
     path, width, are_numbered = merged.table.path, len(names), None
     for number, lines, cells in rows:
+        cells = cells or [""]
         if cells[:width] == header:
             warnings.warn(f"Line {number:,} of {path} repeats the header, and was skipped.", stacklevel=1)
             continue

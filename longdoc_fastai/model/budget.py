@@ -5,21 +5,22 @@
 # %% auto #0
 __all__ = ['chunk_activation_bytes', 'MemoryEstimate', 'check_budget', 'choose_budget']
 
-# %% ../../nbs/model/08_budget.ipynb #a31733ba
+# %% ../../nbs/model/08_budget.ipynb #22ee25e2
 import math
 import os
 import warnings
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from ..compat import checkpointed_layers
-from .classifier import ChunkedClassifier
+from .classifier import ChunkedClassifier, evaluating
 from .devices import MB, free_bytes, gpu_module, make_resident, release_cache, used_bytes
 from ..utils.errors import check_count
 
-# %% ../../nbs/model/08_budget.ipynb #d27923ba
+# %% ../../nbs/model/08_budget.ipynb #affa30be
 def chunk_activation_bytes(model: ChunkedClassifier, chunk_len: int) -> int:
     "The activations that training keeps for one full chunk in fp32."
     if chunk_len <= 1024:
@@ -33,31 +34,47 @@ def chunk_activation_bytes(model: ChunkedClassifier, chunk_len: int) -> int:
     return kept
 
 
-def _saved_bytes(model: ChunkedClassifier, length: int) -> int:
+def _bytes_saved_by(model: ChunkedClassifier, run: Callable[[], object]) -> int:
     sizes = {StorageWeakRef(parameter.untyped_storage()): 0 for parameter in model.parameters()}
 
     def count(tensor: Tensor) -> None:
         sizes.setdefault(StorageWeakRef(tensor.untyped_storage()), tensor.untyped_storage().nbytes())
 
+    with (
+        torch.autograd.graph.saved_tensors_hooks(count, lambda _: torch.empty(0)),
+        torch.random.fork_rng(devices=[]),
+        torch.enable_grad(),
+    ):
+        run()
+    return sum(sizes.values())
+
+
+def _saved_bytes(model: ChunkedClassifier, length: int) -> int:
     checkpointed = checkpointed_layers(model.encoder)
     try:
         for module in checkpointed:  # or they would hide what they save from the hook
             vars(module)["gradient_checkpointing"] = False
-        with (
-            torch.autograd.graph.saved_tensors_hooks(count, lambda _: torch.empty(0)),
-            torch.random.fork_rng(devices=[]),
-            torch.enable_grad(),
-        ):
-            model.embed(torch.zeros(1, length, dtype=torch.long, device=model.encoder.device))
+        return _bytes_saved_by(model, lambda: model.embed(torch.zeros(1, length, dtype=torch.long)))
     finally:
         for module in checkpointed:
             vars(module)["gradient_checkpointing"] = True
-    return sum(sizes.values())
 
-# %% ../../nbs/model/08_budget.ipynb #d06247c3
+# %% ../../nbs/model/08_budget.ipynb #f6134e70
 #: Freed activations don't all go back to the system, and the backward pass has temporaries of its own.
 _CPU_SLACK, _GPU_SLACK = 2.5, 1.25
 _WORKSPACE = 200 * MB  # kernels, thread pools and scratch memory, which the first step loads
+
+
+def _head_bytes(model: ChunkedClassifier) -> int:
+    "What the head takes for each chunk of a batch. With thousands of labels that can be most of a step's memory."
+
+    def saved(n_chunks: int) -> int:
+        vectors = torch.ones(2, n_chunks, model.width, requires_grad=True)
+        with evaluating(model.head):
+            return _bytes_saved_by(model, lambda: model.head(vectors, torch.ones(2, n_chunks, dtype=torch.bool)))
+
+    is_on_cpu = all(parameter.is_cpu for parameter in model.head.parameters())
+    return 5 * max(saved(8) - saved(4), 0) // 8 if is_on_cpu else 0  # the backward pass has four temporaries
 
 
 class MemoryEstimate:
@@ -77,7 +94,7 @@ class MemoryEstimate:
         release_cache()
         # Two sets of gradients during a replay and Adam's two moments; DDP's buckets; the weights, if yet to move.
         copies = 4 + (int(os.environ.get("WORLD_SIZE", 1)) > 1) + self.on_gpu
-        batch = batch_chunks * 4 * (2 * chunk_len + 4 * model.width)
+        batch = batch_chunks * (4 * (2 * chunk_len + 4 * model.width) + _head_bytes(model))
         self.fixed = used_bytes(device) + copies * sum(sizes) + 2 * max(sizes) + batch + _WORKSPACE
         self.available = used_bytes(device) + free_bytes(device)
 
@@ -120,7 +137,7 @@ def choose_budget(estimate: MemoryEstimate, budget: int | str, max_bytes: int | 
     if max_bytes is not None and estimate.peak(chosen) > max_bytes:
         raise ValueError(
             f"max_memory is {max_bytes / MB:,.0f} MB, which is too little to train this encoder with {what}. The "
-            f"minimum that would do is max_memory='{needed}MB'; a shorter chunk_len or a smaller arch needs less."
+            f"minimum that would do is max_memory='{needed}MB'; a smaller arch or bs may need less."
         )
     if estimate.peak(chosen) > estimate.available:
         warnings.warn(

@@ -26,7 +26,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..compat import change_count
 
-# %% ../../nbs/model/00_devices.ipynb #e4a282cf
+# %% ../../nbs/model/00_devices.ipynb #9ea364f5
 MB = 2**20
 
 
@@ -36,6 +36,8 @@ def parse_size(size: str | int) -> int:
         return size
     if isinstance(size, str) and (parts := re.fullmatch(r"(\d+(?:\.\d+)?) *([kmgt])(?:i?b)?", size.strip().lower())):
         return int(float(parts[1]) * 1024 ** ("kmgt".index(parts[2]) + 1))
+    if isinstance(size, str | float) and re.fullmatch(r"\d{7,}(\.0)?", digits := str(size).strip()):  # "8" is no bytes
+        return int(float(digits))
     raise ValueError(f"max_memory={size!r} is not a size. Write it like '8GB' or '1500MB', or as a number of bytes.")
 
 # %% ../../nbs/model/00_devices.ipynb #22b62558

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['KINDS', 'Target', 'saved_target', 'OneLabel', 'SeveralLabels', 'LabelFlags', 'Numbers']
 
-# %% ../../nbs/targets/01_kinds.ipynb #20ce979c
+# %% ../../nbs/targets/01_kinds.ipynb #784edd90
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
@@ -14,15 +15,19 @@ import numpy as np
 
 from ..io.tables import is_list, is_missing
 from longdoc_fastai.targets.labels import (
+    NumberFormat,
+    are_flags,
     as_classes,
+    as_flag,
     as_numbers,
     check_flags,
     check_labelled,
     check_numbers,
+    parsed_list,
     refuse_rows,
 )
 
-# %% ../../nbs/targets/01_kinds.ipynb #e7d6ef26
+# %% ../../nbs/targets/01_kinds.ipynb #9ea9c968
 KINDS: dict[str, type["Target"]] = {}
 
 
@@ -61,9 +66,26 @@ class Target:
         return "mean"
 
     @classmethod
-    def read_cells(cls, cells: Sequence[Any], vocab: Sequence[Any] | None) -> list[Any]:
+    def read_cells(cls, cells: Sequence[Any], vocab: Sequence[Any] | None, written: NumberFormat) -> list[Any]:
         "The values in a column of a file, where any cell may be a text."
         return as_classes(cells, vocab)
+
+    @staticmethod
+    def tidy(value: Any) -> Any:
+        "A row's `value` as the block wants it, however people write it."
+        return value
+
+    @classmethod
+    def labels_in(cls, value: Any) -> list[Any]:
+        "The labels in one row's `value`, which the block will take its vocab from."
+        return []
+
+    @classmethod
+    def strata(cls, values: Sequence[Any]) -> list[Any]:
+        "For each of `values`, a key to sort by, so that alike rows stand together: its rarest label."
+        labels = [list(map(str, cls.labels_in(value))) for value in values]
+        counts = Counter(label for row in labels for label in row)
+        return [min(row, key=lambda label: (counts[label], label), default="") for row in labels]
 
     @classmethod
     def check_values(cls, values: Sequence[Any], rows: Sequence[Any], column: str) -> None:
@@ -90,10 +112,9 @@ class Target:
         "The target's part of a saved model's settings."
         if self.kind is None:
             raise TypeError("save_pretrained stores labels and numbers, and this target block is neither. Use export.")
-        if unfit := [label for label in self.labels if not isinstance(label, str | int | float)]:
-            raise TypeError(f"save_pretrained stores labels as JSON, which has no {unfit[0]!r}. Use texts or numbers.")
+        labels = [label if isinstance(label, str | int | float) else str(label) for label in self.labels]  # for JSON
         columns = [name for name in self.columns if isinstance(name, str | int)]
-        return {"kind": self.kind} | vars(self) | {"labels": self.labels or None, "columns": columns}
+        return {"kind": self.kind} | vars(self) | {"labels": labels or None, "columns": columns}
 
     def _check_known(self, per_row: Sequence[Any], rows: Sequence[Any], column: str, is_training: bool) -> None:
         known = set(self.labels)
@@ -110,7 +131,7 @@ def saved_target(settings: Mapping[str, Any]) -> Target:
     labels, columns = settings["labels"] or [], settings["columns"] or ["label"]
     return KINDS[settings["kind"]](settings["n_out"], labels, settings["add_na"], columns, settings["label_delim"])
 
-# %% ../../nbs/targets/01_kinds.ipynb #9053b546
+# %% ../../nbs/targets/01_kinds.ipynb #2efacd45
 class OneLabel(Target):
     "Each document is of one class."
 
@@ -118,6 +139,10 @@ class OneLabel(Target):
 
     def block(self) -> tuple[str, dict[str, Any]]:
         return "CategoryBlock", {"vocab": self.labels[self.add_na :], "sort": False, "add_na": self.add_na}
+
+    @classmethod
+    def labels_in(cls, value: Any) -> list[Any]:
+        return [value]
 
     @classmethod
     def check_values(cls, values: Sequence[Any], rows: Sequence[Any], column: str) -> None:
@@ -140,7 +165,7 @@ class OneLabel(Target):
     def example(self) -> Any:
         return self.labels[-1]
 
-# %% ../../nbs/targets/01_kinds.ipynb #e739bbc3
+# %% ../../nbs/targets/01_kinds.ipynb #f5894320
 class SeveralLabels(Target):
     "Each document has any number of labels, given as a list."
 
@@ -152,6 +177,10 @@ class SeveralLabels(Target):
     def default_head(self, chunk_pool: str) -> str:
         return "logsumexp" if chunk_pool == "lstm" else "label_match"  # an untrained LSTM cannot read the names
 
+    @classmethod
+    def labels_in(cls, value: Any) -> list[Any]:
+        return list(value)
+
     def check_split(self, values: Sequence[Any], rows: Sequence[Any], column: str, is_training: bool) -> None:
         def is_untidy(row: Any) -> bool:
             return any(is_missing(label) or (isinstance(label, str) and label != label.strip()) for label in row)
@@ -159,6 +188,14 @@ class SeveralLabels(Target):
         remedy = "Use ChunkedTextDataLoaders.from_df with label_delim, or a get_y that returns a list of clean labels."
         refuse_rows(values, rows, column, lambda row: not is_list(row), "The labels are no list", remedy)
         refuse_rows(values, rows, column, is_untidy, "A label is empty or has spaces around it", remedy)
+        if are_flags(values) and any(len(row) > len(set(row)) for row in values):
+            raise ValueError(
+                f"The labels{column} are lists of 0 and 1. Use MultiCategoryBlock(encoded=True, vocab=...)."
+            )
+        fractions = [[x for x in row if isinstance(x, float | np.floating) and x % 1] for row in values]
+        refuse_rows(
+            fractions, rows, column, bool, "A label is a fraction", "To predict numbers, use RegressionBlock()."
+        )
         self._check_known(values, rows, column, is_training)
         if is_training and not any(map(len, values)):
             raise ValueError(f"No training row{column} has a label. Label some of them.")
@@ -179,16 +216,27 @@ class LabelFlags(SeveralLabels):
         return "MultiCategoryBlock", {"encoded": True, "vocab": self.labels}
 
     @classmethod
-    def read_cells(cls, cells: Sequence[Any], vocab: Sequence[Any] | None) -> list[Any]:
+    def read_cells(cls, cells: Sequence[Any], vocab: Sequence[Any] | None, written: NumberFormat) -> list[Any]:
         return as_numbers(cells, flags=True)
 
     @classmethod
     def check_values(cls, values: Sequence[Any], rows: Sequence[Any], column: str) -> None:
         check_flags(values, rows, column)
 
-    check_split = Target.check_split
+    @staticmethod
+    def tidy(value: Any) -> Any:
+        return list(map(as_flag, flags)) if is_list(flags := parsed_list(value)) else value
 
-# %% ../../nbs/targets/01_kinds.ipynb #1a427b6a
+    @classmethod
+    def labels_in(cls, value: Any) -> list[Any]:
+        return np.flatnonzero(np.asarray(value, float)).tolist()
+
+    def check_split(self, values: Sequence[Any], rows: Sequence[Any], column: str, is_training: bool) -> None:
+        check_flags(values, rows, column)
+        fault, remedy = f"There are not {len(self.labels)} flags", "Give one for each label of the vocab."
+        refuse_rows(values, rows, column, lambda flags: len(flags) != len(self.labels), fault, remedy)
+
+# %% ../../nbs/targets/01_kinds.ipynb #c5a2d21e
 class Numbers(Target):
     "Each document has one number, or several."
 
@@ -198,8 +246,16 @@ class Numbers(Target):
         return "RegressionBlock", {"n_out": self.n_out}
 
     @classmethod
-    def read_cells(cls, cells: Sequence[Any], vocab: Sequence[Any] | None) -> list[Any]:
-        return as_numbers(cells)
+    def read_cells(cls, cells: Sequence[Any], vocab: Sequence[Any] | None, written: NumberFormat) -> list[Any]:
+        return as_numbers(cells, written=written)
+
+    @staticmethod
+    def tidy(value: Any) -> Any:
+        return parsed_list(value)
+
+    @classmethod
+    def strata(cls, values: Sequence[Any]) -> list[Any]:
+        return [np.ravel(value)[0] for value in values]
 
     @classmethod
     def check_values(cls, values: Sequence[Any], rows: Sequence[Any], column: str) -> None:

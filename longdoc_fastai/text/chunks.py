@@ -4,16 +4,18 @@
 
 # %% auto #0
 __all__ = ['BOUNDARIES', 'KEEPS', 'PAD', 'CHUNKING', 'cut_spans', 'preferred_cuts', 'covered_tokens', 'Sections', 'sections_of',
-           'n_characters', 'Document', 'pad_documents', 'Chunker', 'checked_texts', 'check_texts', 'report_dropped']
+           'n_characters', 'Document', 'pad_documents', 'Chunker', 'checked_texts', 'check_texts', 'outline',
+           'how_read', 'report_unread', 'report_dropped']
 
-# %% ../../nbs/text/01_chunks.ipynb #c8e13648
+# %% ../../nbs/text/01_chunks.ipynb #23aca06f
 import random
 import re
 import warnings
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from hashlib import blake2b
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -265,7 +267,7 @@ class Chunker:
 
 CHUNKING = tuple(field.name for field in fields(Chunker) if field.name not in ("tokenizer", "clean"))
 
-# %% ../../nbs/text/01_chunks.ipynb #e83c3988
+# %% ../../nbs/text/01_chunks.ipynb #c2cf35ab
 def checked_texts(
     texts: Iterable[Any], names: Sequence[Any], max_chars: int, column: str = ""
 ) -> Iterator[str | Sections]:
@@ -285,13 +287,51 @@ def check_texts(texts: Iterable[Any], names: Sequence[Any], max_chars: int, colu
     deque(checked_texts(texts, names, max_chars, column), maxlen=0)
 
 
+_READ_THE_FILES = "Read the files first, as with `[Path(name).read_text() for name in names]`, or use from_folder."
+
+
 def _not_a_text(value: Any, where: str) -> Exception:
+    if isinstance(value, PurePath):
+        return TypeError(f"Expected a text in {where}, but found the path {str(value)!r}. {_READ_THE_FILES}")
     if pd.api.types.is_scalar(value) and pd.isna(value):
         return ValueError(f"The text is missing in {where}. Drop such rows, or make them empty with `.fillna('')`.")
     return TypeError(
         f"Expected a text in {where}, but found {type(value).__name__} {value!r:.40}. "
         "Convert it to a string, or use Sections([...]) for one document of several texts."
     )
+
+
+_FILE_NAME = re.compile(
+    r"[^\n]{0,300}\w\.(txt|text|md|html?|xml|json|pdf|docx?|rtf|odt|eml|msg)(\.gz)?\s*", re.IGNORECASE
+)
+
+
+def outline(text: str | Sections) -> tuple[int, bool]:
+    "What `report_unread` needs of a text: its characters without spaces, and whether it is only the name of a file."
+    parts = sections_of(text)
+    n_letters = sum(len(part) - part.count(" ") - part.count("\n") for part in parts)
+    return n_letters, isinstance(text, str) and n_letters < 320 and bool(_FILE_NAME.fullmatch(text))
+
+
+def how_read(chunker: Chunker, document: Document, n_letters: int, is_file_name: bool) -> str:
+    "'name', 'nothing' or 'little' if that is all that the encoder gets of a text; otherwise 'well'."
+    n_known = int(np.count_nonzero(document.ids != chunker.tokenizer.unknown))
+    if is_file_name or not len(document.ids):
+        return "name" if is_file_name else "nothing"
+    is_mostly_lost = chunker.clean is None and n_letters > 200 + 40 * n_known  # as a word of 100 letters is, to BERT
+    return "little" if 2 * n_known < len(document.ids) or is_mostly_lost else "well"
+
+
+def report_unread(counts: Counter[str]) -> None:
+    "Warn about documents of which the encoder gets little or nothing, given the `counts` of `how_read`."
+    faults = {
+        "nothing": "are empty, or have nothing that the encoder reads. Their answers mean nothing.",
+        "little": "are mostly unknown to the tokenizer, as another script or encoded data is. Check them, and arch.",
+        "name": f"are the name of a file, and the encoder reads only that. {_READ_THE_FILES}",
+    }
+    for kind, fault in faults.items():
+        if counts[kind] > (counts.total() // 2 if kind == "name" else 0):
+            warnings.warn(f"{counts[kind]:,} of {counts.total():,} document(s) {fault}", stacklevel=3)
 
 
 def report_dropped(

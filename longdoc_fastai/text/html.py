@@ -10,7 +10,7 @@ import re
 
 from turbohtml import Element, Text, parse
 
-# %% ../../nbs/text/03_html.ipynb #fe90d483
+# %% ../../nbs/text/03_html.ipynb #b5e8f739
 _UNSEEN = {"script", "style", "template"}
 # As HTML, these would never end, and would swallow the page.
 _CLOSED_IN_XHTML = re.compile(r"<(?:script|style|title|textarea|iframe)\b[^<>]*/>", re.IGNORECASE)
@@ -25,14 +25,24 @@ _BREAKS = (
 )
 
 
+_HIDING_STYLE = re.compile(r"(?:^|;)\s*(?:display\s*:\s*none|visibility\s*:\s*hidden)", re.IGNORECASE)
+
+
+def _is_hidden(element: Element) -> bool:
+    if element.tag in ("html", "body"):  # a page that hides all of itself does so until a script has run
+        return False
+    is_marked = element.attr("hidden") not in (None, "until-found")
+    return element.tag in _UNSEEN or is_marked or bool(_HIDING_STYLE.search(element.attr("style") or ""))
+
+
 def strip_html(text: str) -> str:
-    "`text` without tags, comments, scripts and styles, with its entities decoded and its paragraph breaks kept."
+    "`text` without tags, scripts, styles and hidden elements, with its entities decoded and its paragraphs kept."
     page, pieces = parse(_CLOSED_IN_XHTML.sub("", text), positions=False, allow_declarative_shadow_roots=False), []
     # A stack, not recursion: unclosed tags nest deeply. Each entry says whether its line breaks count.
     waiting: list[tuple[object, bool]] = [(node, False) for node in reversed(page.children)]
     while waiting:
         node, keep_lines = waiting.pop()
-        if isinstance(node, Element) and node.tag not in _UNSEEN:
+        if isinstance(node, Element) and not _is_hidden(node):
             gap = _BREAKS.get(node.tag, "")
             pieces.append(gap)
             if gap != "\n":

@@ -6,7 +6,7 @@
 __all__ = ['Shard', 'cache_folder', 'cached_shard', 'delete_unused', 'text_key', 'Corpus', 'Documents', 'as_keys',
            'tokenizer_threads', 'tokenize_corpus']
 
-# %% ../../nbs/text/02_token_cache.ipynb #8027b062
+# %% ../../nbs/text/02_token_cache.ipynb #2cad6fd1
 import os
 import time
 import warnings
@@ -24,7 +24,7 @@ from filelock import FileLock
 from platformdirs import user_cache_path
 
 from .chunks import Chunker, Document, Sections, n_characters, sections_of
-from ..utils.whole_files import atomic_write, file_checksum
+from ..utils.whole_files import atomic_write, file_checksum, holding
 
 # %% ../../nbs/text/02_token_cache.ipynb #10ee409c
 class Shard:
@@ -57,8 +57,9 @@ class Shard:
 def _as_lists(arrays: Sequence[np.ndarray]) -> pa.LargeListArray:
     return pa.LargeListArray.from_arrays(np.cumsum([0, *map(len, arrays)]), np.concatenate(arrays))
 
-# %% ../../nbs/text/02_token_cache.ipynb #9e51d2fc
+# %% ../../nbs/text/02_token_cache.ipynb #3625c940
 _DAYS_KEPT = 30
+_PATIENCE = 60  # seconds; a shard takes a few
 
 
 def cache_folder(token_cache: bool | str | Path) -> Path | None:
@@ -78,13 +79,15 @@ def cached_shard(folder: Path, key: bytes, tokenize: Callable[[], Sequence[Docum
     path, built = folder / f"{key.hex()}.tokens.arrow", None
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-        with FileLock(path.with_suffix(".lock")):
-            if not _is_whole(path):
-                built = Shard.of(tokenize())
-                _write(built, path)
-            for part in (path, path.with_suffix(".sha256"), path.with_suffix(".lock")):
-                part.touch()
-            return Shard(path)
+        if not _is_whole(path):
+            with holding(FileLock(path.with_suffix(".lock"), mode=0o600), "tokenize", _PATIENCE):
+                if not _is_whole(path):
+                    built = Shard.of(tokenize())
+                    _write(built, path)
+        for part in (path, path.with_suffix(".sha256")):
+            part.touch()
+            part.chmod(0o600)  # an earlier release left that to the folder
+        return Shard(path)
     except OSError as error:
         warnings.warn(
             f"The token cache in {folder} cannot be used ({error.strerror or error}), so the tokens stay in memory. "
@@ -103,9 +106,10 @@ def _is_whole(path: Path) -> bool:
 
 def _write(shard: Shard, path: Path) -> None:
     table: pa.RecordBatch = shard.source
-    with atomic_write(path) as file, pa.ipc.new_file(file, table.schema) as writer:
+    with atomic_write(path, is_private=True) as file, pa.ipc.new_file(file, table.schema) as writer:
         writer.write_batch(table)
-    path.with_suffix(".sha256").write_text(file_checksum(path))
+    with atomic_write(path.with_suffix(".sha256"), is_private=True) as file:
+        file.write(file_checksum(path).encode())
 
 
 def delete_unused(folder: Path) -> None:
@@ -118,7 +122,7 @@ def delete_unused(folder: Path) -> None:
             ):
                 path.unlink()
 
-# %% ../../nbs/text/02_token_cache.ipynb #99f5d4ec
+# %% ../../nbs/text/02_token_cache.ipynb #7fddc8d7
 def text_key(text: str | Sections) -> bytes:
     "A hash of 16 bytes."
     # No UTF-8 holds the byte 0xFF, so different sections cannot give the same bytes.
@@ -131,7 +135,7 @@ class Corpus:
 
     def __init__(self, shards: list[Shard], keys: np.ndarray) -> None:
         self.shards, self._starts = shards, np.cumsum([0, *map(len, shards)])
-        self._order = keys.argsort()
+        self.keys, self._order = keys, keys.argsort()
         self._sorted_keys = keys[self._order]
 
     def find(self, keys: np.ndarray) -> "Documents | None":
@@ -154,6 +158,11 @@ class Documents(Sequence[Document]):
 
     def __len__(self) -> int:
         return len(self.positions)
+
+    @property
+    def keys(self) -> np.ndarray:
+        "The `text_key` of each."
+        return self.corpus.keys[self.positions]
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice):

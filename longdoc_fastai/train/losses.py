@@ -12,10 +12,9 @@ from typing import Any
 import torch
 from fastai.callback.core import Callback
 from fastai.callback.schedule import LRFinder
-from fastai.callback.tracker import SaveModelCallback
 from torch import Tensor, nn
 
-# %% ../../nbs/train/01_losses.ipynb #331fbbe9
+# %% ../../nbs/train/01_losses.ipynb #01c076fa
 class TargetLoss(nn.Module):
     "`loss`, decoding as the fastai loss `like` does."
 
@@ -55,6 +54,10 @@ class TargetLoss(nn.Module):
 
 def with_decoding(loss: Any, like: Any) -> Any:
     "`loss` itself if it can decode, or if there is no `like` to learn that from."
+    if isinstance(inner := getattr(loss, "func", loss), nn.Module):
+        for name, weights in inner.named_buffers(recurse=False):
+            if weights.dtype == torch.float64:  # as NumPy and scikit-learn make class weights; scores are float32
+                inner.register_buffer(name, weights.float())
     can_decode = hasattr(loss, "activation") and hasattr(loss, "decodes")
     return loss if can_decode or like is None else TargetLoss(loss, like)
 
@@ -81,16 +84,20 @@ class LabelThresholds(Tensor):
         device = next((arg.device for arg in args if isinstance(arg, Tensor) and not isinstance(arg, cls)), None)
         return func(*(arg.as_subclass(Tensor).to(device) if isinstance(arg, cls) else arg for arg in args))
 
-# %% ../../nbs/train/01_losses.ipynb #bfb8fd96
+# %% ../../nbs/train/01_losses.ipynb #751d00c0
 class FitThreshold(Callback):
     "Keeps `learn.threshold` fitted to the validation set."
 
     order, run_train = 40, False  # before the recorder reads the metrics
 
     def __init__(self) -> None:
-        self.fitted = 0.5
+        self.fitted: float | None = 0.5  # `None` once the user has set one
         self._batches: list[Any] = []
-        self._of_best_epoch = self.fitted
+
+    def adopt(self, threshold: Any) -> None:
+        "Give the learner `threshold`, as a fitted one."
+        self.learn.threshold = threshold
+        self.fitted = threshold
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_batches": []}
@@ -103,7 +110,7 @@ class FitThreshold(Callback):
 
     @property
     def _applies(self) -> bool:
-        return self.is_in_charge and self.learn.is_fitting and not self.learn.callback(LRFinder)
+        return self.is_in_charge and self.learn.is_fitting and not self.learn.find_cb(LRFinder)
 
     def before_validate(self) -> None:
         self._batches = []
@@ -116,16 +123,4 @@ class FitThreshold(Callback):
     def after_validate(self) -> None:
         batches, self._batches = self._batches, []
         if sum(targets.sum() for _, targets in batches) >= 10:
-            self.learn.threshold = self.fitted = best_threshold(*map(torch.cat, zip(*batches, strict=True)))
-
-    def _note_best_epoch(self) -> None:
-        if (saver := self.learn.callback(SaveModelCallback)) and vars(saver).get("new_best"):
-            self._of_best_epoch = self.fitted
-
-    before_epoch = _note_best_epoch
-
-    def after_fit(self) -> None:
-        self._note_best_epoch()
-        saver = self.learn.callback(SaveModelCallback)
-        if self._applies and saver and not (saver.at_end or saver.every_epoch):  # it goes back to the best weights
-            self.learn.threshold = self.fitted = self._of_best_epoch
+            self.adopt(best_threshold(*map(torch.cat, zip(*batches, strict=True))))

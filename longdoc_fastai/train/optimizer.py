@@ -5,10 +5,13 @@
 # %% auto #0
 __all__ = ['FusedAdam', 'fused_adam', 'FasterHead']
 
-# %% ../../nbs/train/00_optimizer.ipynb #467f9e2a
+# %% ../../nbs/train/00_optimizer.ipynb #1532c5e8
 from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from fastai.callback.core import Callback
 from fastai.optimizer import Optimizer
@@ -51,19 +54,28 @@ def fused_adam(
     "Adam with decoupled weight decay."
     return FusedAdam(params, [], lr=lr, mom=mom, sqr_mom=sqr_mom, eps=eps, wd=wd)
 
-# %% ../../nbs/train/00_optimizer.ipynb #b6b63d1e
+# %% ../../nbs/train/00_optimizer.ipynb #e1295b24
 class FasterHead(Callback):
     "Multiplies the rate of the last parameter group by `factor`, whenever all groups have the same."
 
-    order, run_valid, common_lr = -5, False, None
+    order, run_valid, common_lr, is_off = -5, False, None, False
 
     def __init__(self, factor: float) -> None:
         self.factor = factor
 
+    @contextmanager
+    def unless_per_group(self, lr: Any) -> Iterator[None]:
+        "Within this block it does nothing if `lr` gives each group's rate, though they be equal."
+        was_off, self.is_off = self.is_off, self.is_off or isinstance(lr, slice) or np.size(lr) > 1
+        try:
+            yield
+        finally:
+            self.is_off = was_off
+
     def before_step(self) -> None:
         self.after_batch()  # an exception may have cut the last step short
         rates = [hypers["lr"] for hypers in self.opt.hypers]
-        if len(rates) > 1 and len(set(rates)) == 1:
+        if len(rates) > 1 and len(set(rates)) == 1 and not self.is_off:
             self.common_lr = float(rates[0])
             self.opt.set_hyper("lr", [*rates[:-1], rates[-1] * self.factor])
 

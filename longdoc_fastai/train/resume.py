@@ -73,7 +73,7 @@ class _Termination:
             self.is_listening = False
             signal.signal(signal.SIGTERM, self.earlier)
 
-# %% ../../nbs/train/06_resume.ipynb #389a24e4
+# %% ../../nbs/train/06_resume.ipynb #3494bc99
 class ResumeCallback(Callback):
     "Saves a run at intervals, on SIGTERM and after each fit, and continues it if the checkpoint is there."
 
@@ -107,7 +107,7 @@ class ResumeCallback(Callback):
         if not isinstance(self.learn, RecoveringLearner):
             raise TypeError("ResumeCallback needs a learner from longdoc_learner.")
         self._is_active = False
-        if not self.learn.is_fitting or self.learn.callback(LRFinder):
+        if not self.learn.is_fitting or self.learn.find_cb(LRFinder):
             return
         settings = fit_settings(self.learn)
         if self._was_cut_short:  # in this process, as in Jupyter: either that fit is run again, or all of them are

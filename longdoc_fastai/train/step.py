@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['StartAt', 'RecoveringLearner']
 
-# %% ../../nbs/train/02_step.ipynb #76e3aacf
+# %% ../../nbs/train/02_step.ipynb #a68a226e
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -13,13 +13,14 @@ from typing import Any, NamedTuple
 import torch
 from fastai.callback.core import CancelEpochException
 from fastai.callback.fp16 import MixedPrecision
+from fastai.callback.progress import ProgressCallback
 from fastai.learner import Learner
 
 from ..compat import check_loop_steps
 from ..distributed.equalized_learner import EqualizedLearner
 from ..model.recovery import Recovery
 
-# %% ../../nbs/train/02_step.ipynb #4349fb41
+# %% ../../nbs/train/02_step.ipynb #31d82da4
 class _RedoBatch(Exception):
     pass
 
@@ -39,6 +40,8 @@ class RecoveringLearner(EqualizedLearner):
     start_at: StartAt | None = None
 
     def _do_fit(self) -> None:
+        if self.start_at and (progress := self.find_cb(ProgressCallback)) and "mbar" in vars(progress):
+            progress.mbar.update(0)  # only this starts its clock
         for epoch in range(self.start_at.epoch if self.start_at else 0, self.n_epoch):
             self.epoch = epoch
             self._with_events(self._do_epoch, "epoch", CancelEpochException)
@@ -58,7 +61,7 @@ class RecoveringLearner(EqualizedLearner):
                 self.pred = self.loss = self.loss_grad = None
             finally:
                 # `MixedPrecision` leaves autocast on when a batch ends before its loss, and its weights would go stale.
-                if torch.is_autocast_enabled(device) and not was_autocast and self.callback(MixedPrecision):
+                if torch.is_autocast_enabled(device) and not was_autocast and self.find_cb(MixedPrecision):
                     self.mixed_precision.autocast.__exit__(None, None, None)
 
     @property

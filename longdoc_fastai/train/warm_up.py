@@ -4,12 +4,13 @@
 
 # %% auto #0
 __all__ = ['init_head_scale', 'sample_vectors', 'embed_label_names', 'warm_up_epochs', 'HeadHypers', 'head_hypers',
-           'CentredSteps', 'warm_up_head', 'lr_fraction', 'scale_down_head']
+           'CentredSteps', 'warm_up_head', 'lr_fraction', 'scale_down_head', 'keeping_first_phase']
 
-# %% ../../nbs/train/04_warm_up.ipynb #0e86e818
+# %% ../../nbs/train/04_warm_up.ipynb #5ac3ad54
 import math
 import random
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
 from functools import partial
 from statistics import median
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from fastai.callback.core import Callback
-from fastai.callback.tracker import TrackerCallback
+from fastai.callback.tracker import SaveModelCallback, TrackerCallback
 from fastai.callback.training import GradientAccumulation
 from fastai.data.core import DataLoaders
 from fastai.learner import Learner
@@ -26,6 +27,7 @@ from torch import Tensor, nn
 
 from ..data.block import chunker_of, documents_of
 from ..data.target_blocks import target_of
+from ..distributed.equalized_learner import replaced
 from ..model.devices import MB
 from ..model.heads import HEADS, LabelMatchHead, LogSumExpHead, MeanHead, Rescaled, unscaled
 from ..model.two_passes import encode_chunks
@@ -175,3 +177,22 @@ def scale_down_head(learn: Learner, share: float) -> bool:
     for parameter in head.parameters():
         parameter.mul_(_LOWEST_FRACTION / share)
     return True
+
+# %% ../../nbs/train/04_warm_up.ipynb #28dabc9d
+@contextmanager
+def keeping_first_phase(learn: Learner, cbs: Any, was_watched: bool) -> Iterator[None]:
+    "Within this block a `SaveModelCallback` knows the first phase's score. If it has not `watched` that, it is told."
+    with ExitStack() as stack:
+        for saver in [*learn.cbs, *L(cbs)]:
+            if not isinstance(saver, SaveModelCallback) or saver.every_epoch or saver.at_end:
+                continue
+            names = list(learn.recorder.metric_names[1:])
+            if not was_watched and learn.recorder.values and saver.monitor in names:  # a resumed run has none
+                score = learn.recorder.values[-1][names.index(saver.monitor)]
+                is_comparable = score is not None and not math.isnan(score)
+                if not is_comparable:
+                    continue
+                if saver.reset_on_fit or saver.best is None or saver.comp(score - saver.min_delta, saver.best):
+                    saver.best, saver.last_saved_path = score, learn.save(saver.fname, with_opt=saver.with_opt)
+            stack.enter_context(replaced(saver, reset_on_fit=False))
+        yield
