@@ -73,11 +73,11 @@ from longdoc_fastai.train.warm_up import (
 )
 from .utils.errors import check_count, check_options, did_you_mean
 
-# %% ../nbs/01_learner.ipynb #a472de5e
+# %% ../nbs/01_learner.ipynb #31f9e61b
 class LongDocLearner(RecoveringLearner):
     "A `Learner` for a `ChunkedClassifier`."
 
-    saved_split: dict[str, str] | None = None  # Of a loaded model, for when it is saved again
+    saved_split: dict[str, Any] | None = None  # Of a loaded model, for when it is saved again
 
     def __init__(self, dls: DataLoaders, model: ChunkedClassifier, loss_func: Any = None, **kwargs: Any) -> None:
         self.dls = dls

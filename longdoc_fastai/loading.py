@@ -31,7 +31,7 @@ from .model.heads import Rescaled, unscaled
 from .targets.kinds import Target, saved_target
 from .text.html import strip_html
 
-# %% ../nbs/02_loading.ipynb #e972c41c
+# %% ../nbs/02_loading.ipynb #d5aed639
 def _own_part(folder: Path, option: str, saved: Any, given: Any, example: str) -> Any:
     if isinstance(saved, dict) and given is None:
         raise ValueError(
@@ -44,7 +44,7 @@ def _own_part(folder: Path, option: str, saved: Any, given: Any, example: str) -
 def _check_fits(dls: DataLoaders, saved: Target) -> None:
     def facts(target: Target) -> dict[str, Any]:
         return {
-            "kind of target": target.block()[0] if target.kind else None,
+            "kind of target": target.block()[0].split(":")[1] if target.kind else None,
             "vocab": target.labels,
             "outputs": target.n_out,
         }
@@ -60,9 +60,11 @@ _SPLIT_OPTIONS = ("valid_col", "valid_pct", "seed", "stratify")
 
 def _loaders_for(table: Any, settings: dict[str, Any], options: dict[str, Any]) -> DataLoaders:
     df, target = as_frame(table), saved_target(settings["target"])
+    split = settings.get("split") or {}
     if options.keys().isdisjoint({"valid_col", "valid_pct", "stratify"}):
-        texts = df[find_column(df, settings["text_col"], "text_col")]
-        if (is_valid := saved_split_of(texts, settings.get("split"))) is not None:
+        has_own_split = "seed" in options or "is_valid" in df and not split.get("ignored_is_valid")
+        is_valid = saved_split_of(df[find_column(df, settings["text_col"], "text_col")], settings.get("split"))
+        if is_valid is not None and not has_own_split:
             df = df.assign(is_valid=is_valid)
         options |= {"valid_col": "is_valid"} if "is_valid" in df else {}
     options |= {"text_col": settings["text_col"], "label_col": target.columns, "label_delim": target.label_delim}

@@ -210,7 +210,7 @@ def test_plan_and_explain(arch, model):
     ],
 )
 def test_a_mistake_is_one_line(arch, model, command, message):
-    make_df().to_csv("data.csv")
+    make_df().drop(columns="is_valid").to_csv("data.csv")
     Path("theirs").mkdir()
     Path("theirs/config.json").write_text("{}")
     arguments = [model if word == "MODEL" else word for word in command.split()]

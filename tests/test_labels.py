@@ -52,6 +52,24 @@ CASES = {
     ),
     "one form stays": ({"label": [NFD, "bar", NFD]}, {}, ["bar", NFD], [1, 0, 1]),
     "brackets": ({"label": ["[a]", "[b]", "[a]"]}, {}, ["[a]", "[b]"], [0, 1, 0]),
+    "ranges": ({"label": ["[0-5]", "[5-10]", "[0-5]"]}, {}, ["[0-5]", "[5-10]"], [0, 1, 0]),
+    "intervals": ({"label": ["[1, 5]", "[6, 9]", "[1, 5]"]}, {}, ["[1, 5]", "[6, 9]"], [0, 1, 0]),
+    "brackets and a delimiter": (
+        {"label": ["[a, x];[c]", "", "[a, x]"]},
+        {"label_delim": ";"},
+        ["[a, x]", "[c]"],
+        ONE_HOT,
+    ),
+    "lists without quotes": ({"label": ["[food, long]", "[]", "[food]"]}, {}, ["food", "long"], ONE_HOT),
+    "sets": ({"label": ["{'a', 'b'}", "set()", "a"]}, {}, ["a", "b"], ONE_HOT),
+    "tuples": ({"label": ["(1, 2)", "()", "(1,)"]}, {}, [1, 2], ONE_HOT),
+    "flags and a delimiter": (
+        {"label": ["1;0;1", "", "0;1;0"]},
+        {"label_delim": ";", "vocab": list("cab")},
+        list("cab"),
+        FLAGS,
+    ),
+    "flags in JSON": ({"label": ["[true, false, true]", "[]", "[false, true, false]"]}, {}, [0, 1, 2], FLAGS),
     "pyarrow": ({"label": pd.array([1.0, 2.0, 1.0], "double[pyarrow]")}, {}, [1, 2], [0, 1, 0]),
     "numbers": ({"label": [[1.5, 2], [0, 1], [3, 4]]}, {"y_block": RegressionBlock}, [], [[1.5, 2], [0, 1], [3, 4]]),
 }
@@ -196,6 +214,9 @@ def test_a_parquet_file_from_huggingface_keeps_the_names_of_its_classes(arch):
         assert (list(dls.vocab), targets(dls.train)) == (["neg", "pos"], ONE_HOT)
         with pytest.raises(ValueError, match="label is missing"):
             read(arch, "a.parquet")
+    assert targets(from_file(arch, "a.parquet", y_block=RegressionBlock).train) == [1, 0, -1]
+    with pytest.raises(ValueError, match="not in the vocab in row 1"):
+        from_file(arch, "a.parquet", vocab=[-1, 0])
 
 
 def test_an_odd_date_in_another_column_of_a_parquet_file(arch):

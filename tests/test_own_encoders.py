@@ -15,7 +15,7 @@ import pytest
 import torch
 from helpers import SAVED, TINY_BERT, make_df, make_dls, make_learner, weights
 from tokenizers import normalizers
-from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoConfig, AutoModel, AutoModelForSequenceClassification, AutoTokenizer
 
 from longdoc_fastai import CategoryBlock, ChunkedTextBlock, ColReader, DataBlock, load_longdoc, longdoc_learner
 from longdoc_fastai.text.tokens import DocumentTokenizer
@@ -141,6 +141,14 @@ def test_an_encoder_given_to_the_learner(arch, small_encoder):
     assert model.bert.pooler is not None
     with pytest.raises(ValueError, match="another tokenizer"):
         longdoc_learner(dls, small_encoder("roberta"))
+    for family, sizes, fault in (
+        ("gpt2", {}, "decoder-only"),
+        ("bert", {"vocab_size": 2000}, "don't belong together"),
+        ("bert", {"max_position_embeddings": 8}, "chunk_len=8"),
+    ):
+        config = AutoConfig.for_model(family, **{"vocab_size": 60, "hidden_size": 12, "num_hidden_layers": 1} | sizes)
+        with pytest.raises(ValueError, match=fault):
+            longdoc_learner(dls, AutoModel.from_config(config))
     with pytest.raises(TypeError, match=r"longdoc_learner\(dls, arch=model\)"):
         make_dls(model)
 

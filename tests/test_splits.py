@@ -42,6 +42,8 @@ def test_a_loaded_model_gets_the_split_that_it_had_or_a_warning(arch):
         load_longdoc("model", learn.dls)
     with pytest.warns(UserWarning, match="drawn at random"):
         load_longdoc("model", DF[1:])
+    with pytest.warns(UserWarning, match="trained on"):
+        assert load_longdoc("model", DF.assign(is_valid=DF.index < 9)).dls.valid.items.index.tolist() == list(range(9))
     for data, options in ((DF, {"valid_pct": 0.5}), (make_dls(arch, DF, valid_col=None, valid_pct=0.5), {})):
         with pytest.warns(UserWarning, match=r"trained on \d+ of these 20 validation rows"):
             load_longdoc("model", data, **options)
@@ -56,6 +58,11 @@ def test_a_class_with_one_row_stays_in_training_and_other_splits_stay_fastais(ar
         assert dls.valid.items.index.tolist() == [row for row in drawn if row != 0] and len(dls.vocab) == 3
         n_moved += 0 in drawn
     assert 0 < n_moved < 12
+
+
+def test_a_validation_set_that_rare_labels_have_emptied_is_named(arch):
+    with pytest.warns(UserWarning, match="Only 0 of the 8 rows"):
+        make_dls(arch, DF.assign(label=[["a", f"t{i}"] for i in range(40)]), valid_col=None)
 
 
 def test_stratify(arch):
@@ -90,6 +97,9 @@ def test_a_vocab_is_obeyed_or_refused_when_loading(arch):
         ("a.xlsx", None, [1, 0, 2]),
         ("a.json", '[{"text": "red"},\n {"text": null}]', [1, 0]),
         ("a.txt", "Text\tlabel\nred\ta\ngreen blue\tb\n", [1, 2]),
+        ("a.csv", "text\r\r\nred\r\r\ngreen blue\r\r\n", [1, 2]),
+        ("a.txt", "A title\ntext,label\nred,a\ngreen blue,b\n", [1, 2]),
+        ("a.txt", "Text\nred\nblue\n", [3]),
         ("a.txt", "red, green\nblue, text\n", [6]),
     ],
 )

@@ -19,6 +19,7 @@ from longdoc_fastai import (
     CrossEntropyLossFlat,
     CSVLogger,
     F1ScoreMulti,
+    FocalLossFlat,
     Learner,
     MixUp,
     RegressionBlock,
@@ -137,7 +138,11 @@ def test_things_that_fastai_users_try(arch):
     found = learn.get_preds(dl=learn.dls.test_dl(datasets.Dataset.from_pandas(df[12:]), with_labels=True))
     assert all(map(torch.equal, found, learn.get_preds()))
     doubles = torch.tensor(np.array([1.0, 3.0]))
-    for loss in (CrossEntropyLossFlat(weight=doubles), torch.nn.CrossEntropyLoss(doubles)):
+    for loss in (
+        CrossEntropyLossFlat(weight=doubles),
+        FocalLossFlat(weight=doubles),
+        torch.nn.CrossEntropyLoss(doubles),
+    ):
         make_quick_learner(arch, loss_func=loss).fit(1)
     make_quick_learner(arch, data={"label_delim": ";"}, loss_func=BCEWithLogitsLossFlat(pos_weight=doubles)).fit(1)
 

@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['ChunkedTextDataLoaders', 'empty_loaders']
 
-# %% ../../nbs/data/04_dataloaders.ipynb #ab46d9db
-import csv
+# %% ../../nbs/data/04_dataloaders.ipynb #22d0518c
 import warnings
 from collections.abc import Callable, Hashable, Sequence
 from inspect import signature
@@ -22,22 +21,14 @@ from fastcore.foundation import L
 
 from ..compat import declare_batch_types
 from .batch import TensorChunks
-from .block import ChunkedDL, ChunkedTextBlock, ChunkText, ReadColumns, loader_options
+from .block import ChunkedDL, ChunkedTextBlock, ChunkText, ReadColumns, loader_options, text_input
 from .rows import as_frame, by_reference, split_rows, stratified, with_every_label_in_training
-from longdoc_fastai.data.target_blocks import (
-    TableTarget,
-    block_of,
-    check_targets,
-    label_reader,
-    table_target,
-    typed_labels,
-)
-from ..io.headers import Table, plain_name
-from ..io.tables import column_in, find_column, is_saved_dataset, read_table
+from .target_blocks import TableTarget, block_of, check_targets, label_reader, table_target
+from ..io.headers import plain_name
+from ..io.tables import find_column
 from ..io.text_files import read_folder
 from ..model.encoders import DEFAULT_ARCH
 from ..targets.kinds import Target
-from ..targets.labels import NumberFormat
 from ..text.chunks import check_texts
 from ..utils.errors import MAX_CHARS, check_count, check_options
 
@@ -67,7 +58,7 @@ def _check_one_column(text_col: Any) -> None:
     if isinstance(text_col, list):
         raise TypeError("text_col names one column. To read several, put Sections([...]) of them into a new one.")
 
-# %% ../../nbs/data/04_dataloaders.ipynb #07137dd4
+# %% ../../nbs/data/04_dataloaders.ipynb #29e2a0f1
 class ChunkedTextDataLoaders(DataLoaders):
     "Factory methods for `DataLoaders` of long documents. See `ChunkedTextBlock` for `arch` to `token_cache`."
 
@@ -130,47 +121,9 @@ class ChunkedTextDataLoaders(DataLoaders):
 
     def test_dl(self, test_items: Any, *args: Any, **kwargs: Any) -> Any:
         "As in fastai, and for a HuggingFace `Dataset` too."
-        return super().test_dl(
-            as_frame(test_items) if hasattr(test_items, "to_pandas") else test_items, *args, **kwargs
-        )
-
-    @classmethod
-    def from_csv(
-        cls,
-        path: str | Path,  # The file, or the folder that holds `csv_fname`
-        csv_fname: str | Path = "labels.csv",
-        header: int | str | None = "infer",  # The header's line, counted from 0; `None` if there is none
-        delimiter: str | None = None,  # Found from the header, if not given
-        quoting: int = csv.QUOTE_MINIMAL,
-        *,
-        encoding: str | None = None,  # Needed only if it is guessed wrongly
-        decimal: str | None = None,  # The decimal mark of a regression's numbers, if they don't show it
-        thousands: str | None = None,  # Their thousands separator
-        sheet: str | None = None,  # Of a workbook in which several have the columns
-        text_col: Hashable = "text",
-        label_col: Hashable | list[Hashable] = "label",
-        valid_col: Hashable | None = None,
-        max_chars: int = MAX_CHARS,
-        **kwargs: Any,
-    ) -> DataLoaders:
-        "Loaders for a CSV, TSV, JSON Lines, Parquet or Excel file."
-        cls._check_options(kwargs, "from_csv")
-        _check_one_column(text_col)
-        path = Path(path).expanduser()
-        file = path / csv_fname if path.is_dir() and not is_saved_dataset(path) else path
-        label_cols = _listed(label_col)
-        if header is None and (text_col, label_cols) == ("text", ["label"]):
-            text_col, label_cols = 0, [1]
-        columns = [text_col, *label_cols, *([] if valid_col is None else [valid_col])]
-        table = Table(file, columns, (), header, delimiter, quoting, encoding, sheet, max_chars)
-        df, target = read_table(table), [kwargs.get(option) for option in ("label_delim", "y_block", "vocab")]
-        written = NumberFormat(decimal, thousands, table.found.get("delimiter") == ";")
-        names: dict[Hashable, Any] = dict.fromkeys(df.columns)
-        for column in (column_in(names, column, table) for column in label_cols):
-            labels = typed_labels(df[column], len(label_cols) > 1, written, *target)
-            df[column] = pd.Series(labels, df.index, None if all(type(x) is float for x in labels) else object)
-        kwargs.update(text_col=text_col, label_col=label_cols, valid_col=valid_col, max_chars=max_chars)
-        return cls.from_df(df, path if path.is_dir() else path.parent, **kwargs)
+        if hasattr(test_items, "to_pandas") and pd.Series in (text_input(self.valid_ds)[1].types or []):
+            test_items = as_frame(test_items)
+        return super().test_dl(test_items, *args, **kwargs)
 
     @classmethod
     def from_folder(

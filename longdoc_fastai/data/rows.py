@@ -63,7 +63,7 @@ def split_rows(
         raise ValueError(f"There are no training rows: column {column!r} marks all for validation. Set some to False.")
     return train, valid
 
-# %% ../../nbs/data/03_rows.ipynb #2323b30a
+# %% ../../nbs/data/03_rows.ipynb #0d310a16
 def stratified(splits: Sequence[Sequence[int]], strata: Sequence[Any]) -> tuple[list[int], list[int]]:
     "A split of the same sizes as the random `splits`, in which the rows of each of the `strata` are shared alike."
     shuffled, n_valid = [*splits[1], *splits[0]], len(splits[1])
@@ -82,9 +82,15 @@ def with_every_label_in_training(
     for row in splits[1]:
         (valid if known.issuperset(labels[row]) else train).append(row)
         known.update(labels[row])
+    if len(valid) < 0.75 * len(splits[1]) and len(splits[1]) - len(valid) > 1:
+        warnings.warn(
+            f"Only {len(valid):,} of the {len(splits[1]):,} rows that were drawn are left for validation. The others "
+            "have a label that no training row has. Drop or merge the rarest labels.",
+            stacklevel=1,
+        )
     return train, valid
 
-# %% ../../nbs/data/03_rows.ipynb #9faa1ed7
+# %% ../../nbs/data/03_rows.ipynb #a8fb5e21
 def _digest(keys: np.ndarray) -> str:
     return blake2b(np.sort(keys).tobytes(), digest_size=16).hexdigest()
 
@@ -94,12 +100,15 @@ def _keys_and_sides(dls: DataLoaders) -> tuple[np.ndarray, np.ndarray]:
     return np.concatenate([train, valid]), np.arange(len(train) + len(valid)) >= len(train)
 
 
-def describe_split(dls: DataLoaders) -> dict[str, str] | None:
+def describe_split(dls: DataLoaders) -> dict[str, Any] | None:
     "The split of `dls` as JSON can hold it, if they have rows."
     if not len(dls.train_ds) or len(dls.loaders) < 2:
         return None
     keys, is_valid = _keys_and_sides(dls)
-    return {"texts": _digest(keys), "is_valid": np.packbits(is_valid[keys.argsort(kind="stable")]).tobytes().hex()}
+    bits, rows = np.packbits(is_valid[keys.argsort(kind="stable")]), dls.valid_ds.items
+    marks: Any = rows["is_valid"] if isinstance(rows, pd.DataFrame) and "is_valid" in rows else []
+    is_ignored = not all(_IS_VALID.get(str(mark).strip().lower()) for mark in marks)
+    return {"texts": _digest(keys), "is_valid": bits.tobytes().hex(), "ignored_is_valid": is_ignored}
 
 
 def _saved_sides(keys: np.ndarray, split: Mapping[str, str] | None) -> np.ndarray | None:

@@ -4,14 +4,14 @@
 
 # %% auto #0
 __all__ = ['ReadLabels', 'target_transform', 'target_of', 'block_of', 'check_targets', 'label_reader', 'TableTarget',
-           'table_target', 'typed_labels']
+           'table_target', 'wants_class_names', 'typed_labels']
 
-# %% ../../nbs/data/02_target_blocks.ipynb #dbf5d447
+# %% ../../nbs/data/02_target_blocks.ipynb #46bbd204
 from collections.abc import Hashable
+from pkgutil import resolve_name
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
-import fastai.data.block
 import numpy as np
 import pandas as pd
 from fastai.data.all import CategoryBlock
@@ -24,16 +24,18 @@ from ..io.tables import is_list, is_missing
 from ..io.workbooks import is_error_value
 from ..targets.kinds import KINDS, LabelFlags, Numbers, SeveralLabels, Target
 from longdoc_fastai.targets.labels import (
+    FlagList,
     NumberFormat,
     Spellings,
-    are_flags,
+    are_lists,
     as_classes,
+    flag_width,
     parsed_list,
     refuse_rows,
     warn_of_similar,
 )
 
-# %% ../../nbs/data/02_target_blocks.ipynb #d2828e81
+# %% ../../nbs/data/02_target_blocks.ipynb #32d085dc
 class ReadLabels(ReadColumns):
     "Reads a cell that holds any number of labels."
 
@@ -42,13 +44,15 @@ class ReadLabels(ReadColumns):
         self.delimiter = delimiter
 
     def __call__(self, row: Any, split_idx: int | None = None) -> list[Any]:
-        cell = parsed_list(self.cells(row))
+        cell = self.cells(row)
+        if isinstance(cell, str) and cell not in getattr(self.tidy, "kept", ()):
+            cell = parsed_list(cell, bare=self.delimiter in (None, ","))
         labels = cell.split(self.delimiter) if self.delimiter and isinstance(cell, str) else cell
         labels = labels if is_list(labels) else [labels]
         found = [label.strip() if isinstance(label, str) else label for label in labels if not is_missing(label)]
         return found if self.tidy is None else self.tidy(found)
 
-# %% ../../nbs/data/02_target_blocks.ipynb #ce6806a0
+# %% ../../nbs/data/02_target_blocks.ipynb #74d60d63
 def _kind_shown_by(transform: Any) -> type[Target]:
     by_transform = {kind.transform: kind for kind in KINDS.values()}
     return next((by_transform[cls.__name__] for cls in type(transform).__mro__ if cls.__name__ in by_transform), Target)
@@ -72,7 +76,7 @@ def target_of(dataset: Any, n_out: int = 0) -> Target:
 def block_of(target: Target) -> TransformBlock:
     "The fastai block that reads `target`."
     name, arguments = target.block()
-    return vars(fastai.data.block)[name](**arguments)
+    return resolve_name(name)(**arguments)
 
 
 _checked: WeakSet[Any] = WeakSet()
@@ -88,18 +92,16 @@ def check_targets(dls: DataLoaders) -> None:
         if transform is not None and len(rows := dl.dataset.tls[-1]):
             target.check_split(list(inputs_of(transform, rows)), row_names(rows), column_of(rows), dl is dls.train)
 
-# %% ../../nbs/data/02_target_blocks.ipynb #49dac3dd
+# %% ../../nbs/data/02_target_blocks.ipynb #65b35b83
 def _default_block(df: pd.DataFrame, columns: list[Hashable], label_delim: str | None, vocab: Any) -> TransformBlock:
     if len(columns) > 1:
         if vocab is not None and len(vocab) != len(columns):
             raise ValueError(f"vocab has {len(vocab)} labels for {len(columns)} label columns. Give one for each.")
         return MultiCategoryBlock(encoded=True, vocab=columns if vocab is None else list(vocab))
-    labels = list(map(parsed_list, df[columns[0]].tolist()))
-    if are_flags(labels):
-        return MultiCategoryBlock(encoded=True, vocab=list(range(len(labels[0])) if vocab is None else vocab))
-    if not all(is_list(label) or is_missing(label) for label in labels):  # among classes, "[1, 2]" is one too
-        labels = df[columns[0]].tolist()
-    if label_delim is not None or any(map(is_list, labels)):
+    labels = df[columns[0]].tolist()
+    if width := flag_width(labels, label_delim):
+        return MultiCategoryBlock(encoded=True, vocab=list(range(width) if vocab is None else vocab))
+    if label_delim is not None or are_lists(labels, None if vocab is None else list(vocab)):
         return MultiCategoryBlock(vocab=None if vocab is None else list(vocab))
     if pd.api.types.is_float_dtype(df[columns[0]]) and any(label % 1 for label in labels if not is_missing(label)):
         raise ValueError(
@@ -119,8 +121,10 @@ def label_reader(
     kind: type[Target], columns: list[Hashable], label_delim: str | None, vocab: Any = None
 ) -> ReadColumns:
     "The getter for a target of `kind` in those `columns` of a table."
-    read = ReadLabels(columns[0], label_delim) if kind is SeveralLabels else ReadColumns(columns)
+    read: Any = ReadLabels(columns[0], label_delim) if kind is SeveralLabels else ReadColumns(columns)
     read.tidy = Spellings(vocab, is_vocab=True) if vocab and kind is not LabelFlags else kind.tidy
+    if kind is LabelFlags and len(columns) == 1:
+        read.tidy, read.delimiter = FlagList(len(vocab), label_delim), label_delim
     return read
 
 
@@ -142,23 +146,35 @@ def table_target(
         raise ValueError("Give vocab or y_block, not both: a y_block takes its own vocab.")
     block, kind, vocab = _block_and_kind(y_block or _default_block(df, columns, label_delim, vocab))
     cells = df[columns[0]].tolist()
-    if y_block and kind is SeveralLabels and (len(columns) > 1 or not vocab and are_flags([*map(parsed_list, cells)])):
+    if y_block and kind is SeveralLabels and (len(columns) > 1 or not vocab and flag_width(cells, label_delim)):
         return table_target(df, columns, label_delim, None, vocab)
     if kind is LabelFlags and set(vocab) == set(columns):
         columns = list(vocab)  # a vocab of the columns' own names reorders them
     read = label_reader(kind, columns, label_delim, vocab)
-    read.as_list |= kind is LabelFlags and not is_list(parsed_list(cells[0]))
     values = list(map(read, records_of(df, columns)))
-    kind.check_values(values, df.index.tolist(), f" of column {', '.join(map(repr, columns))}")
+    where = df.index.tolist(), f" of column {', '.join(map(repr, columns))}"
+    kind.check_values(values, *where)
+    takes_any = any(vars(one).get("add_na") for one in block.type_tfms if isinstance(one, Transform))
+    if vocab and kind is not LabelFlags:
+        kind(labels=list(vocab), add_na=takes_any).check_known(list(map(kind.labels_in, values)), *where, True)
     texts = {label for value in values for label in kind.labels_in(value) if isinstance(label, str)}
-    if not vocab and len((spellings := Spellings(texts)).by_form) < len(texts):
-        read.tidy, values = spellings, list(map(spellings, values))
+    if not vocab and not all(map(str.isascii, texts)):
+        read.tidy = Spellings(texts)
+        values = list(map(read.tidy, values))
     return TableTarget(
         block,
         read,
         kind,
         values,
-        bool(vocab) or any(vars(one).get("add_na") for one in block.type_tfms if isinstance(one, Transform)),
+        bool(vocab) or takes_any,
+    )
+
+
+def wants_class_names(y_block: Any, vocab: Any) -> bool:
+    "Whether HuggingFace's classes should be read by name. A regression, or a vocab of numbers, wants their numbers."
+    _, kind, own_vocab = _block_and_kind(y_block)
+    return kind is not Numbers and all(
+        isinstance(label, str) for label in own_vocab or ([] if vocab is None else vocab)
     )
 
 

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['delimited_rows']
 
-# %% ../../nbs/io/02_delimited.ipynb #444cfd1e
+# %% ../../nbs/io/02_delimited.ipynb #256ae940
 import csv
 import re
 import warnings
@@ -22,10 +22,11 @@ from longdoc_fastai.io.headers import (
     find_header,
     header_fit,
     is_blank,
+    warn_of_gaps,
     without_blank_rows,
 )
 from .text_files import read_lines
-from ..utils.errors import too_long
+from ..utils.errors import Line, too_long
 
 # %% ../../nbs/io/02_delimited.ipynb #dd46c889
 _DELIMITERS, _NO_DELIMITER = ",\t;|", "\uffff"
@@ -114,7 +115,7 @@ class _MergedRows:
             f"one. {_QUOTE_REMEDY} If they really are one text, pass quoting=csv.QUOTE_ALL (--quoting all)."
         )
 
-# %% ../../nbs/io/02_delimited.ipynb #80fb6ce2
+# %% ../../nbs/io/02_delimited.ipynb #f283b738
 def _parse(
     lines: Iterable[str], number: int, table: Table, **dialect: Any
 ) -> Iterator[tuple[int, list[str], list[str]]]:
@@ -165,6 +166,7 @@ def delimited_rows(table: Table) -> Iterator[tuple[int, dict[Hashable, Any]]]:
         place, delimiter = _find_dialect(top, table)
     is_spaced = table.header is not None and top[place].count(delimiter) == top[place].count(delimiter + " ") > 0
     rows = _parse(chain(top[place:], lines), number + place, table, delimiter=delimiter, skipinitialspace=is_spaced)
+    is_double_spaced = len(top) > place + 3 and all(map(is_blank, top[place + 1 :: 2]))  # as by \r\r\n
     del top
     table.found["delimiter"] = delimiter
     number, _, header = first = next((row for row in rows if not all(map(is_blank, row[2]))), (number, [], []))
@@ -176,9 +178,23 @@ def delimited_rows(table: Table) -> Iterator[tuple[int, dict[Hashable, Any]]]:
         while header and is_blank(header[-1]):
             header.pop()
         names = column_names(header, table, f"line {number:,} of {table.path}")
-    keeps = table.keep_blank_rows and len(names) == 1
-    rows = without_blank_rows(rows, lambda row: all(map(is_blank, row[2])) and not (keeps and '"' in row[1][0]), keeps)
+    is_one_column = table.keep_blank_rows and len(names) == 1
+
+    def is_empty(row: tuple[int, list[str], list[str]]) -> bool:
+        return all(map(is_blank, row[2])) and not (is_one_column and '"' in row[1][0])
+
+    def without_gaps(rows: Iterable[Any]) -> Iterator[Any]:
+        for row in rows:
+            if is_empty(row):
+                gaps.append(Line(row[0]))
+            else:
+                yield row
+
+    gaps: list[int] = []
+    rows = without_blank_rows(rows, is_empty, table.keep_blank_rows and not is_double_spaced)
+    rows = rows if is_one_column else without_gaps(rows)
     yield from _named(rows, header, names, _MergedRows(table, delimiter, len(names), _label_place(table, names)))
+    warn_of_gaps(gaps, table)
 
 
 def _label_place(table: Table, names: list[Hashable]) -> int | None:

@@ -6,11 +6,10 @@
 __all__ = ['Rows', 'dataset_frame', 'is_saved_dataset', 'is_table', 'read_rows', 'is_missing', 'is_list', 'as_text',
            'find_column', 'column_in', 'read_documents', 'read_table']
 
-# %% ../../nbs/io/04_tables.ipynb #cc2638f1
-import re
+# %% ../../nbs/io/04_tables.ipynb #187402e2
 import warnings
 from collections.abc import Hashable, Iterator
-from contextlib import closing
+from contextlib import suppress
 from itertools import chain, islice
 from typing import Any
 
@@ -18,7 +17,6 @@ import pandas as pd
 import pyarrow as pa
 from fastcore.foundation import L
 
-from .headers import plain_name
 from .text_files import DOCUMENT_SUFFIXES
 from .workbooks import workbook_rows
 from ..utils.errors import did_you_mean, name_rows, opening
@@ -88,7 +86,7 @@ def _json_rows(table: Table) -> Rows:
             stacklevel=1,
         )
 
-# %% ../../nbs/io/04_tables.ipynb #ef24f0ea
+# %% ../../nbs/io/04_tables.ipynb #cbd28ee5
 def _parquet_rows(table: Table) -> Rows:
     with opening(table.path, "Parquet"):
         file = pq.ParquetFile(table.path, buffer_size=2**20, pre_buffer=False)
@@ -102,8 +100,9 @@ def _parquet_rows(table: Table) -> Rows:
             first += group.num_rows
         with opening(table.path, "Parquet"):
             info = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", "{}")).get("info", {})
+            features = info.get("features", {}) if table.class_names else {}
             batches = file.iter_batches(64, use_threads=False)
-            yield from _numbered((_columns_of(batch, info.get("features", {})) for batch in batches), names)
+            yield from _numbered((_columns_of(batch, features) for batch in batches), names)
 
 
 def _columns_of(batch: pa.RecordBatch, features: dict[str, Any]) -> dict[str, list[Any]]:
@@ -156,7 +155,7 @@ def _dataset_rows(table: Table) -> Rows:
     for number, row in enumerate(df.itertuples(index=False, name=None), start=1):
         yield number, dict(zip(names, row, strict=True))
 
-# %% ../../nbs/io/04_tables.ipynb #f9e7f4ed
+# %% ../../nbs/io/04_tables.ipynb #7a0fe60a
 _READERS = (
     dict.fromkeys([".jsonl", ".ndjson", ".json"], _json_rows)
     | dict.fromkeys([".parquet", ".pq"], _parquet_rows)
@@ -165,12 +164,14 @@ _READERS = (
 
 
 def is_table(path: Path, text_col: Hashable, encoding: str | None = None) -> bool:
-    "Whether the file `path` is a table, and not one document. A `.txt` file is one if its first line names `text_col`."
+    "Whether `path` is a table and not a document. A `.txt` file is, if it reads as one with `text_col` and more."
     if suffix_of(path) not in (".txt", ".text"):
         return suffix_of(path) not in DOCUMENT_SUFFIXES
-    with warnings.catch_warnings(action="ignore"), closing(read_lines(path, encoding)) as lines:  # type: ignore[type-var]
-        first = next((line for line in lines if not is_blank(line) and not line.lower().startswith("sep=")), "")
-    return plain_name(text_col) in (plain_name(cell.strip().strip('"')) for cell in re.split("[,;\t|]", first[:20_000]))
+    table = Table(path, [text_col if isinstance(text_col, str) else "text"], encoding=encoding)
+    with warnings.catch_warnings(action="ignore"), suppress(ValueError):
+        rows = [row for _, row in islice(delimited_rows(table), 20)]
+        return bool(rows) and len(rows[0]) > 1 and all(len(str(name).split()) <= 4 for name in rows[0])
+    return False
 
 
 def read_rows(table: Table) -> Rows:

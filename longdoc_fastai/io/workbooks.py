@@ -5,11 +5,12 @@
 # %% auto #0
 __all__ = ['is_error_value', 'workbook_rows']
 
-# %% ../../nbs/io/03_workbooks.ipynb #c0f21e13
+# %% ../../nbs/io/03_workbooks.ipynb #4ea00d64
 import warnings
 import zipfile
 from bisect import bisect
 from collections.abc import Hashable, Iterable, Iterator, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 from xml.etree.ElementTree import iterparse
@@ -20,7 +21,7 @@ from openpyxl.reader.excel import ExcelReader
 from openpyxl.utils.cell import coordinate_to_tuple, range_boundaries
 from openpyxl.utils.escape import unescape
 
-from .headers import HEADER_ROWS, Table, column_names, find_header, header_fit, is_blank
+from .headers import HEADER_ROWS, Table, column_names, find_header, header_fit, is_blank, warn_of_gaps
 from .text_files import most_bytes, suffix_of
 from ..utils.errors import opening, too_long
 
@@ -80,7 +81,7 @@ def _read_sheets(path: Path) -> dict[str, _Sheet]:
                 _add_from_xml(sheets[worksheet.title], file)
     return sheets
 
-# %% ../../nbs/io/03_workbooks.ipynb #fdd41aeb
+# %% ../../nbs/io/03_workbooks.ipynb #6563e501
 def _choose_sheet(sheets: dict[str, list[list[Any]]], table: Table) -> str:
     if table.sheet is not None:
         if table.sheet not in sheets:
@@ -156,6 +157,7 @@ def workbook_rows(table: Table) -> Iterator[tuple[int, dict[Hashable, Any]]]:
     _fill_merged(sheet, numbers)
     if table.keep_blank_rows and len(headed) == 1 and numbers:
         numbers = list(range(place + 2, numbers[-1] + 1))
+    warn_of_gaps([row + 1 for row, later in pairwise(numbers) if later > row + 1], table)
     for number in numbers:
         cells = (sheet.rows.get(number, {}).get(column, "") for column in columns)
         tidied = (unescape(cell).replace("\r\n", "\n") if isinstance(cell, str) else cell for cell in cells)

@@ -134,7 +134,7 @@ def _check_embeddings(tokenizer: DocumentTokenizer, n_embeddings: int) -> None:
             "`model.resize_token_embeddings(len(tokenizer))`, and save both in one folder."
         )
 
-# %% ../../nbs/model/02_encoders.ipynb #1c5bbe64
+# %% ../../nbs/model/02_encoders.ipynb #a8dc9dc3
 def load_encoder(
     arch: str | Path,  # A hub name or a folder
     overrides: Mapping[str, Any] | None = None,  # Values to change in its configuration
@@ -185,13 +185,27 @@ def encoder_for(
     if isinstance(arch, PreTrainedModel):
         if overrides:
             raise ValueError("config cannot change a model that is loaded already. Pass it to from_pretrained.")
-        _check_embeddings(chunker.tokenizer, arch.config.vocab_size)
+        _check_reads_chunks(arch.config, chunker)
         return _prepare(deepcopy(arch.base_model).float().cpu().requires_grad_(True), checkpoint_layers)
     if arch is None or str(arch) == chunker.arch:
         return load_encoder(chunker.arch, overrides, checkpoint_layers, chunker.revision)
     if EncoderChunker(arch, chunker.chunk_len).tokenizer.vocabulary() != chunker.tokenizer.vocabulary():
         raise ValueError(f"The data has another tokenizer than the model. Build it with arch={str(arch)!r}.")
     return load_encoder(arch, overrides, checkpoint_layers)
+
+
+def _check_reads_chunks(config: PreTrainedConfig, chunker: EncoderChunker) -> None:
+    if fault := _why_unfit(config):
+        raise ValueError(f"The model ({config.model_type}) is {fault}. Choose a text encoder.")
+    _check_embeddings(chunker.tokenizer, config.vocab_size)
+    if config.vocab_size > (n_tokens := len(chunker.tokenizer.vocabulary())) + 1024:  # some round their table up
+        raise ValueError(
+            f"The model has {config.vocab_size:,} tokens and the data's tokenizer {n_tokens:,}, so they don't belong "
+            "together. Build the data with the model's own arch."
+        )
+    is_stock = type(config).__module__.startswith("transformers.")
+    if is_stock and (limit := length_limit(deepcopy(config))) and chunker.chunk_len > limit:
+        raise ValueError(f"The model reads {limit} tokens at once. Build the data with chunk_len={limit} or less.")
 
 
 def _prepare(encoder: Any, checkpoint_layers: bool) -> PreTrainedModel:

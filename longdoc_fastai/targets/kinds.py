@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['KINDS', 'Target', 'saved_target', 'OneLabel', 'SeveralLabels', 'LabelFlags', 'Numbers']
 
-# %% ../../nbs/targets/01_kinds.ipynb #784edd90
+# %% ../../nbs/targets/01_kinds.ipynb #f18397da
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,18 +16,18 @@ import numpy as np
 from ..io.tables import is_list, is_missing
 from longdoc_fastai.targets.labels import (
     NumberFormat,
-    are_flags,
     as_classes,
     as_flag,
     as_numbers,
     check_flags,
     check_labelled,
     check_numbers,
+    flag_width,
     parsed_list,
     refuse_rows,
 )
 
-# %% ../../nbs/targets/01_kinds.ipynb #9ea9c968
+# %% ../../nbs/targets/01_kinds.ipynb #d630f1e6
 KINDS: dict[str, type["Target"]] = {}
 
 
@@ -50,7 +50,9 @@ class Target:
     needs_rescaling: ClassVar[bool] = False  # Whether a new head starts at the mean and spread of the targets
 
     def __init_subclass__(cls) -> None:
-        KINDS[str(cls.kind)] = cls
+        if not isinstance(cls.kind, str) or cls.kind in KINDS:
+            raise TypeError(f"{cls.__name__} needs a `kind` of its own, by which saved models name it.")
+        KINDS[cls.kind] = cls
 
     @property
     def names(self) -> list[Any]:
@@ -59,7 +61,7 @@ class Target:
         return names if len(names) == self.n_out else list(range(self.n_out))
 
     def block(self) -> tuple[str, dict[str, Any]]:
-        "The name of the fastai block that reads this target, and its arguments."
+        "The block that reads this target, as `module:name`, and its arguments."
         raise NotImplementedError
 
     def default_head(self, chunk_pool: str) -> str:
@@ -116,7 +118,8 @@ class Target:
         columns = [name for name in self.columns if isinstance(name, str | int)]
         return {"kind": self.kind} | vars(self) | {"labels": labels or None, "columns": columns}
 
-    def _check_known(self, per_row: Sequence[Any], rows: Sequence[Any], column: str, is_training: bool) -> None:
+    def check_known(self, per_row: Sequence[Any], rows: Sequence[Any], column: str, is_training: bool) -> None:
+        "Refuse the labels in each row that are not in the vocab."
         known = set(self.labels)
         unknown = [] if self.add_na else [[label for label in row if label not in known] for row in per_row]
         fault, remedy = "A label is not in the vocab", "Add it to the vocab, or drop those rows."
@@ -131,14 +134,18 @@ def saved_target(settings: Mapping[str, Any]) -> Target:
     labels, columns = settings["labels"] or [], settings["columns"] or ["label"]
     return KINDS[settings["kind"]](settings["n_out"], labels, settings["add_na"], columns, settings["label_delim"])
 
-# %% ../../nbs/targets/01_kinds.ipynb #2efacd45
+# %% ../../nbs/targets/01_kinds.ipynb #bbe34138
 class OneLabel(Target):
     "Each document is of one class."
 
     kind, transform, tensor, metric, labels_compete = "single", "Categorize", "TensorCategory", "accuracy", True
 
     def block(self) -> tuple[str, dict[str, Any]]:
-        return "CategoryBlock", {"vocab": self.labels[self.add_na :], "sort": False, "add_na": self.add_na}
+        return "fastai.data.block:CategoryBlock", {
+            "vocab": self.labels[self.add_na :],
+            "sort": False,
+            "add_na": self.add_na,
+        }
 
     @classmethod
     def labels_in(cls, value: Any) -> list[Any]:
@@ -157,7 +164,7 @@ class OneLabel(Target):
                 f"The training rows{column} hold a single class, {values[0]!r}, so there is nothing to learn. "
                 "Add rows of another class, or check the label column and the split."
             )
-        self._check_known([[label] for label in values], rows, column, is_training)
+        self.check_known([[label] for label in values], rows, column, is_training)
 
     def answers(self, outputs: np.ndarray, decoded: np.ndarray) -> list[Any]:
         return [self.labels[index] for index in decoded]
@@ -165,14 +172,14 @@ class OneLabel(Target):
     def example(self) -> Any:
         return self.labels[-1]
 
-# %% ../../nbs/targets/01_kinds.ipynb #f5894320
+# %% ../../nbs/targets/01_kinds.ipynb #5d95afd8
 class SeveralLabels(Target):
     "Each document has any number of labels, given as a list."
 
     kind, transform, tensor, metric, has_threshold = "multi", "MultiCategorize", "TensorMultiCategory", "micro_f1", True
 
     def block(self) -> tuple[str, dict[str, Any]]:
-        return "MultiCategoryBlock", {"vocab": self.labels[self.add_na :], "add_na": self.add_na}
+        return "fastai.data.block:MultiCategoryBlock", {"vocab": self.labels[self.add_na :], "add_na": self.add_na}
 
     def default_head(self, chunk_pool: str) -> str:
         return "logsumexp" if chunk_pool == "lstm" else "label_match"  # an untrained LSTM cannot read the names
@@ -188,7 +195,7 @@ class SeveralLabels(Target):
         remedy = "Use ChunkedTextDataLoaders.from_df with label_delim, or a get_y that returns a list of clean labels."
         refuse_rows(values, rows, column, lambda row: not is_list(row), "The labels are no list", remedy)
         refuse_rows(values, rows, column, is_untidy, "A label is empty or has spaces around it", remedy)
-        if are_flags(values) and any(len(row) > len(set(row)) for row in values):
+        if flag_width(values) and any(len(row) > len(set(row)) for row in values):
             raise ValueError(
                 f"The labels{column} are lists of 0 and 1. Use MultiCategoryBlock(encoded=True, vocab=...)."
             )
@@ -196,7 +203,7 @@ class SeveralLabels(Target):
         refuse_rows(
             fractions, rows, column, bool, "A label is a fraction", "To predict numbers, use RegressionBlock()."
         )
-        self._check_known(values, rows, column, is_training)
+        self.check_known(values, rows, column, is_training)
         if is_training and not any(map(len, values)):
             raise ValueError(f"No training row{column} has a label. Label some of them.")
 
@@ -213,7 +220,7 @@ class LabelFlags(SeveralLabels):
     kind, transform = "flags", "EncodedMultiCategorize"
 
     def block(self) -> tuple[str, dict[str, Any]]:
-        return "MultiCategoryBlock", {"encoded": True, "vocab": self.labels}
+        return "fastai.data.block:MultiCategoryBlock", {"encoded": True, "vocab": self.labels}
 
     @classmethod
     def read_cells(cls, cells: Sequence[Any], vocab: Sequence[Any] | None, written: NumberFormat) -> list[Any]:
@@ -225,7 +232,7 @@ class LabelFlags(SeveralLabels):
 
     @staticmethod
     def tidy(value: Any) -> Any:
-        return list(map(as_flag, flags)) if is_list(flags := parsed_list(value)) else value
+        return list(map(as_flag, value))
 
     @classmethod
     def labels_in(cls, value: Any) -> list[Any]:
@@ -236,14 +243,14 @@ class LabelFlags(SeveralLabels):
         fault, remedy = f"There are not {len(self.labels)} flags", "Give one for each label of the vocab."
         refuse_rows(values, rows, column, lambda flags: len(flags) != len(self.labels), fault, remedy)
 
-# %% ../../nbs/targets/01_kinds.ipynb #c5a2d21e
+# %% ../../nbs/targets/01_kinds.ipynb #f8ba2db3
 class Numbers(Target):
     "Each document has one number, or several."
 
     kind, transform, metric, needs_rescaling = "regression", "RegressionSetup", "mae", True
 
     def block(self) -> tuple[str, dict[str, Any]]:
-        return "RegressionBlock", {"n_out": self.n_out}
+        return "fastai.data.block:RegressionBlock", {"n_out": self.n_out}
 
     @classmethod
     def read_cells(cls, cells: Sequence[Any], vocab: Sequence[Any] | None, written: NumberFormat) -> list[Any]:

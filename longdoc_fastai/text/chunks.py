@@ -267,7 +267,7 @@ class Chunker:
 
 CHUNKING = tuple(field.name for field in fields(Chunker) if field.name not in ("tokenizer", "clean"))
 
-# %% ../../nbs/text/01_chunks.ipynb #c2cf35ab
+# %% ../../nbs/text/01_chunks.ipynb #9c00b81a
 def checked_texts(
     texts: Iterable[Any], names: Sequence[Any], max_chars: int, column: str = ""
 ) -> Iterator[str | Sections]:
@@ -310,7 +310,9 @@ def outline(text: str | Sections) -> tuple[int, bool]:
     "What `report_unread` needs of a text: its characters without spaces, and whether it is only the name of a file."
     parts = sections_of(text)
     n_letters = sum(len(part) - part.count(" ") - part.count("\n") for part in parts)
-    return n_letters, isinstance(text, str) and n_letters < 320 and bool(_FILE_NAME.fullmatch(text))
+    return n_letters, isinstance(text, str) and n_letters < 320 and len(text.split()) <= 5 and bool(
+        _FILE_NAME.fullmatch(text)
+    )
 
 
 def how_read(chunker: Chunker, document: Document, n_letters: int, is_file_name: bool) -> str:

@@ -10,7 +10,7 @@ import re
 
 from turbohtml import Element, Text, parse
 
-# %% ../../nbs/text/03_html.ipynb #b5e8f739
+# %% ../../nbs/text/03_html.ipynb #69f9bcb8
 _UNSEEN = {"script", "style", "template"}
 # As HTML, these would never end, and would swallow the page.
 _CLOSED_IN_XHTML = re.compile(r"<(?:script|style|title|textarea|iframe)\b[^<>]*/>", re.IGNORECASE)
@@ -25,14 +25,16 @@ _BREAKS = (
 )
 
 
-_HIDING_STYLE = re.compile(r"(?:^|;)\s*(?:display\s*:\s*none|visibility\s*:\s*hidden)", re.IGNORECASE)
+_DISPLAY = re.compile(r"(?:^|;)\s*display\s*:\s*([\w-]+)")
 
 
 def _is_hidden(element: Element) -> bool:
     if element.tag in ("html", "body"):  # a page that hides all of itself does so until a script has run
         return False
     is_marked = element.attr("hidden") not in (None, "until-found")
-    return element.tag in _UNSEEN or is_marked or bool(_HIDING_STYLE.search(element.attr("style") or ""))
+    return (
+        element.tag in _UNSEEN or is_marked or _DISPLAY.findall((element.attr("style") or "").lower())[-1:] == ["none"]
+    )
 
 
 def strip_html(text: str) -> str:

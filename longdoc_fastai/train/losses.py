@@ -14,7 +14,7 @@ from fastai.callback.core import Callback
 from fastai.callback.schedule import LRFinder
 from torch import Tensor, nn
 
-# %% ../../nbs/train/01_losses.ipynb #01c076fa
+# %% ../../nbs/train/01_losses.ipynb #e14b385a
 class TargetLoss(nn.Module):
     "`loss`, decoding as the fastai loss `like` does."
 
@@ -54,10 +54,10 @@ class TargetLoss(nn.Module):
 
 def with_decoding(loss: Any, like: Any) -> Any:
     "`loss` itself if it can decode, or if there is no `like` to learn that from."
-    if isinstance(inner := getattr(loss, "func", loss), nn.Module):
-        for name, weights in inner.named_buffers(recurse=False):
-            if weights.dtype == torch.float64:  # as NumPy and scikit-learn make class weights; scores are float32
-                inner.register_buffer(name, weights.float())
+    inner = getattr(loss, "func", loss)
+    for name in ("weight", "pos_weight"):
+        if isinstance(weights := getattr(inner, name, None), Tensor) and weights.dtype == torch.float64:
+            setattr(inner, name, weights.float())  # NumPy and scikit-learn make class weights so; scores are float32
     can_decode = hasattr(loss, "activation") and hasattr(loss, "decodes")
     return loss if can_decode or like is None else TargetLoss(loss, like)
 
