@@ -1,24 +1,27 @@
-"""Test scores of the library beside TF-IDF. Each recipe was chosen without the test split."""
+"""Test scores of the library, and of each of its parts alone. Each recipe was chosen without the test split."""
 
 import argparse
-from dataclasses import dataclass, field
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from statistics import mean
 from time import process_time
 from typing import Any
 
+import numpy as np
 import pandas as pd
+import torch
 from common import MINILM, TINY_BERT, read_set
-from sklearn.feature_extraction.text import TfidfVectorizer
-from sklearn.linear_model import LogisticRegression
-from sklearn.metrics import accuracy_score, f1_score
-from sklearn.multiclass import OneVsRestClassifier
-from sklearn.preprocessing import MultiLabelBinarizer
+from rivals import ABSENT, per_chunk, rival_score, score, whole_document
 
 from longdoc_fastai import ChunkedTextDataLoaders, LongDocLearner, longdoc_learner, set_seed
 from longdoc_fastai.cli.sotu_demo import load_addresses
 from longdoc_fastai.data.target_blocks import target_of
 from longdoc_fastai.evaluate.metrics import usual_metrics
+from longdoc_fastai.model.vector_cache import chunk_key
+from longdoc_fastai.train.losses import best_threshold
+from longdoc_fastai.tune.likelihood import calibration_error
 
 
 @dataclass(frozen=True)
@@ -34,85 +37,154 @@ class Recipe:
     n_train: int | None = None
 
 
-E5 = "intfloat/e5-small-v2"
+E5, MARKS = "intfloat/e5-small-v2", {"evidence_col": "evidence"}
 RECIPES = {
+    "contractnli": Recipe("contractnli", MINILM, 0),
+    "contractnli-marks": Recipe("contractnli", MINILM, 0, data=MARKS),
+    "contractnli-trained": Recipe("contractnli", MINILM, 2, data=MARKS),
+    "cuad-minilm": Recipe("cuad", MINILM, 0),
+    "sotu": Recipe("sotu", MINILM, 0),
+    "polarity-minilm": Recipe("polarity", MINILM, 0),
+    "polarity-tiny": Recipe("polarity", TINY_BERT, 3),
+    "polarity": Recipe("polarity", E5, 1, 5e-5, {"bs": 4}, {"backprop_frac": 0.25}),
     "tiny": Recipe("polarity", TINY_BERT, 3, 2e-4),
     "tiny-half": Recipe("polarity", TINY_BERT, 3, 2e-4, learner={"backprop_frac": 0.5}),
     "tiny-quarter": Recipe("polarity", TINY_BERT, 3, 2e-4, learner={"backprop_frac": 0.25}),
     "tiny-random": Recipe("polarity", TINY_BERT, 3, 2e-4, data={"max_chunks": 4, "keep": "random"}),
-    "polarity": Recipe("polarity", E5, 1, 5e-5, {"bs": 4}, {"backprop_frac": 0.25}),
-    "polarity-300": Recipe("polarity", MINILM, 3, n_train=300),
-    "cuad": Recipe("cuad", E5, 0),
-    "cuad-minilm": Recipe("cuad", MINILM, 0),
-    "sotu": Recipe("sotu", MINILM, 0),
 }
 
 
-def read(folder: Path, recipe: Recipe) -> pd.DataFrame:
+def read(folder: Path, recipe: Recipe, seed: int) -> pd.DataFrame:
     if recipe.data_set == "sotu":
         addresses = load_addresses()
-        return addresses.assign(split=addresses.is_valid.map({False: "train", True: "test"}))
-    df = read_set(folder, recipe.data_set).rename(columns={"labels": "label"})
+        df = addresses.assign(split=addresses.is_valid.map({False: "train", True: "test"})).drop(columns="is_valid")
+    else:
+        df = read_set(folder, recipe.data_set).rename(columns={"labels": "label", "answers": "label"})
     if recipe.n_train:  # a user with so few documents has few to validate on, too
-        kept = (("train", recipe.n_train), ("dev", recipe.n_train // 5), ("test", (df.split == "test").sum()))
-        df = pd.concat(df[df.split == split].sample(n, random_state=0) for split, n in kept)
+        kept = (("train", recipe.n_train), ("dev", recipe.n_train // 5), ("test", len(df)))
+        df = pd.concat(df[df.split == split].sample(frac=1, random_state=seed)[:n] for split, n in kept)
     return df
 
 
-def score(wanted: pd.Series, found: Any) -> float:
-    """Accuracy, or micro-F1 for lists of labels."""
-    if not isinstance(wanted.iloc[0], list):
-        return 100 * accuracy_score(wanted, found)
-    flags = MultiLabelBinarizer().fit([*wanted, *found])
-    return 100 * f1_score(flags.transform(wanted), flags.transform(found), average="micro")
-
-
-def tf_idf(df: pd.DataFrame) -> float:
-    """Logistic regression on words. For several labels, the threshold is chosen on the dev split."""
-    train, dev, test = (df[df.split == split] for split in ("train", "dev", "test"))
-    words, model = TfidfVectorizer(sublinear_tf=True, min_df=2).fit(train.text), LogisticRegression(C=10, max_iter=1000)
-    if not isinstance(train.label.iloc[0], list):
-        return score(
-            test.label, model.fit(words.transform(train.text), train.label).predict(words.transform(test.text))
-        )
-    flags = MultiLabelBinarizer().fit(train.label)
-    model = OneVsRestClassifier(model).fit(words.transform(train.text), flags.transform(train.label))
-    on_dev, on_test = (model.predict_proba(words.transform(part.text)) for part in (dev, test))
-    threshold = max(range(5, 100, 5), key=lambda t: score(dev.label, flags.inverse_transform(on_dev > t / 100)))
-    return score(test.label, flags.inverse_transform(on_test > threshold / 100))
-
-
-def trained(df: pd.DataFrame, recipe: Recipe, seed: int, **data: Any) -> LongDocLearner:
-    set_seed(seed)
-    known = df[df.split != "test"]
+def learner_for(folder: Path, df: pd.DataFrame, recipe: Recipe, **data: Any) -> LongDocLearner:
+    known, options = df[df.split != "test"], dict(recipe.learner)
+    if recipe.data_set == "contractnli":
+        answers = pd.DataFrame(known.label.tolist(), known.index)
+        known, vocab = known.join(answers), {name: sorted(set(answers[name])) for name in answers}
+        data |= {"label_col": list(answers), "absent": ABSENT, "vocab": vocab}
+        options["descriptions"] = json.loads((folder / "contractnli_questions.json").read_bytes())
+    elif recipe.data_set == "cuad":
+        data["vocab"] = sorted(set(known.label.explode().dropna()))
     dls = ChunkedTextDataLoaders.from_df(known, valid_col="split", arch=recipe.arch, **recipe.data | data)
-    learn = longdoc_learner(dls, metrics=usual_metrics(target_of(dls.train_ds).kind), **recipe.learner)
+    return longdoc_learner(dls, metrics=usual_metrics(target_of(dls.train_ds).kind), **options)
+
+
+def remember_vectors(learn: LongDocLearner, known: dict[bytes, np.ndarray]) -> None:
+    """Have an encoder that no longer changes read each chunk once."""
+    embed = learn.model.embed
+
+    def look_up(chunks: torch.Tensor) -> torch.Tensor:
+        keys = list(map(chunk_key, chunks.cpu().numpy()))
+        if new := {key: i for i, key in enumerate(keys) if key not in known}:
+            known.update(zip(new, embed(chunks[list(new.values())]).cpu().numpy(), strict=True))
+        return torch.from_numpy(np.stack([known[key] for key in keys])).to(learn.dls.device)
+
+    learn.model.embed = look_up
+
+
+@contextmanager
+def stored_vectors(folder: Path | None, arch: str) -> Iterator[dict[bytes, np.ndarray]]:
+    file = folder / f"{Path(arch).name}.npz" if folder else None
+    stored = dict(np.load(file)) if file and file.exists() else {"keys": [], "vectors": []}
+    yield (known := dict(zip(map(bytes, stored["keys"]), stored["vectors"], strict=True)))
+    if file and len(known) > len(stored["keys"]):
+        file.parent.mkdir(parents=True, exist_ok=True)
+        np.savez(file, keys=np.array(list(known), "V16"), vectors=np.stack(list(known.values())))
+
+
+def test_scores(learn: LongDocLearner, test: pd.DataFrame) -> tuple[float, float]:
+    """The score and the calibration error, in percent."""
+    table, target = learn.predict_df(test.text), learn.target
+    if target.choices:
+        found = table[[f"prediction_{name}" for name in target.columns]].set_axis(target.columns, axis=1)
+        sure = [table.iloc[:, len(target.columns) :].to_numpy()[:, group].max(axis=1) for group in target.groups]
+        right = found.to_numpy() == pd.DataFrame(test.label.tolist())[target.columns].to_numpy()
+        return score(test.label, found.to_dict("records")), _error(np.stack(sure, axis=1), right)
+    sure = table[[f"p_{label}" for label in target.labels]].to_numpy()
+    if target.has_threshold:
+        right = np.array([[label in row for label in target.labels] for row in test.label])
+        return score(test.label, table.prediction), _error(sure, right)
+    return score(test.label, table.prediction), _error(sure.max(axis=1), (table.prediction == test.label).to_numpy())
+
+
+def _error(sure: np.ndarray, right: np.ndarray) -> float:
+    return 100 * calibration_error(torch.tensor(sure.ravel()), torch.tensor(right.ravel()))
+
+
+def parts_alone(learn: LongDocLearner, test: pd.DataFrame) -> dict[str, float]:
+    """The scores of the blend and of each part, which gets a threshold of its own from the dev split."""
+    found, blend = dict(zip(("whole", "error"), test_scores(learn, test), strict=True)), learn.model.blend
+    threshold = learn.threshold if learn.target.has_threshold else None
+    for name, part in {"encoder": None, "words": replace(blend, weights=blend.words_alone)}.items() if blend else ():
+        learn.model.blend = part
+        if threshold:
+            learn.threshold = best_threshold(*(one.as_subclass(torch.Tensor) for one in learn.get_preds()))
+        found[name], found[f"{name} error"] = test_scores(learn, test)
+    learn.model.blend = blend
+    if threshold:
+        learn.threshold = threshold
+    return found
+
+
+def evidence_found(learn: LongDocLearner, test: pd.DataFrame) -> float:
+    """How often the top chunk for a question's true answer overlaps a marked passage, in percent."""
+    hits = []
+    for row in test.itertuples():
+        for question, spans in row.evidence.items():
+            if spans and (question, row.label[question]) in learn.target.pairs:
+                top = learn.explain(row.text, (question, row.label[question])).chunks.iloc[0]
+                hits.append(any(start < top.end and top.start < end for start, end in spans))
+    return 100 * np.mean(hits)
+
+
+def run(folder: Path, recipe: Recipe, seed: int, known: dict[bytes, np.ndarray], options: Any) -> dict[str, float]:
+    df, is_frozen = read(folder, recipe, seed), not recipe.epochs
+    set_seed(seed)
+    learn = learner_for(folder, df, recipe, **{"max_chunks": 4} if options.start_only else {})
+    if is_frozen:
+        remember_vectors(learn, known)
     with learn.no_bar(), learn.no_logging():
-        learn.fit_one_cycle(recipe.epochs, recipe.lr) if recipe.lr else learn.fine_tune(recipe.epochs)
-    return learn
-
-
-def report(folder: Path, name: str, seeds: list[int], start_only: bool, save: Path | None) -> None:
-    df, scores = read(folder, RECIPES[name]), []
-    test = df[df.split == "test"]
-    for seed in seeds:
         start = process_time()
-        learn = trained(df, RECIPES[name], seed, **{"max_chunks": 4} if start_only else {})
-        seconds = process_time() - start
-        if save:
-            learn.save_pretrained(save / f"{name}-{seed}")
-        with learn.no_bar():
-            scores.append(score(test.label, learn.predict_df(test).prediction))
-        dev = f", dev {100 * learn.final_record[-1]:.2f}" if len(learn.dls.valid_ds) else ""
-        print(f"{name}, seed {seed}: test {scores[-1]:.2f}{dev}, {seconds:.0f} CPU seconds of training", flush=True)
-    print(f"{name}, mean: {mean(scores):.2f}; TF-IDF: {tf_idf(df):.2f}", flush=True)
+        learn.fit_one_cycle(recipe.epochs, recipe.lr) if recipe.lr else learn.fine_tune(recipe.epochs)
+        found = {"CPU seconds": process_time() - start}
+        if options.save:
+            learn.save_pretrained(options.save / f"{options.name}-{seed}")
+        if not is_frozen:
+            remember_vectors(learn, {})
+        found |= parts_alone(learn, df[df.split == options.split])
+        if options.evidence:
+            found["evidence"] = evidence_found(learn, df[df.split == options.split])
+    print(f"seed {seed}:", ", ".join(f"{name} {value:.2f}" for name, value in found.items()), flush=True)
+    return found
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="holds polarity.jsonl.gz and cuad.jsonl.gz")
+    parser.add_argument("folder", type=Path, help="holds the data sets")
     parser.add_argument("name", choices=RECIPES)
-    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--seeds", type=int, nargs="*", default=[0, 1, 2])
+    parser.add_argument("--n-train", type=int, nargs="+", default=[None], help="draw so many training documents")
+    parser.add_argument("--split", choices=["dev", "test"], default="test")
     parser.add_argument("--start-only", action="store_true", help="read the first four chunks, which are 504 tokens")
+    parser.add_argument("--evidence", action="store_true", help="also check the top passages, on ContractNLI")
+    parser.add_argument("--rivals", action="store_true", help="also score the models with no encoder")
+    parser.add_argument("--vectors", type=Path, help="a folder that keeps a frozen encoder's vectors between runs")
     parser.add_argument("--save", type=Path, help="a folder for the trained models")
-    report(**vars(parser.parse_args()))
+    options = parser.parse_args()
+    with stored_vectors(options.vectors, RECIPES[options.name].arch) as known:
+        for n_train in options.n_train:
+            recipe = replace(RECIPES[options.name], n_train=n_train)
+            means = pd.DataFrame([run(options.folder, recipe, seed, known, options) for seed in options.seeds]).mean()
+            print(options.name, n_train or "all", "mean:", means.round(2).to_dict(), flush=True)
+    for rival in (whole_document, per_chunk) if options.rivals else ():
+        print(f"{rival.__name__}: {rival_score(rival, read(options.folder, recipe, 0)):.2f}", flush=True)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LongDocLearner', 'restore_threshold', 'save_folder', 'longdoc_learner']
 
-# %% ../nbs/01_learner.ipynb #aad1b062
+# %% ../nbs/01_learner.ipynb #a55ed193
 import threading
 import warnings
 from collections.abc import Hashable, Mapping, Sequence
@@ -37,6 +37,7 @@ from transformers import PreTrainedModel
 from . import __version__
 from .data.block import ReadColumns, chunker_of, columns_of, documents_of, text_input
 from .data.dataloaders import ChunkedTextDataLoaders
+from .data.evidence import marks_of
 from .data.rows import describe_split, read_text, read_texts
 from .data.target_blocks import check_targets, target_of
 from .distributed.callbacks import GlobalBatch, ShareWork, StayInStep
@@ -44,7 +45,7 @@ from .distributed.equalize import EqualizeBatches
 from .distributed.equalized_learner import replaced
 from .evaluate.explanation import Explanation, explain_document
 from .evaluate.length_report import LengthReport, measure_lengths
-from .evaluate.metrics import at_threshold
+from .evaluate.metrics import at_threshold, over_questions
 from .inference.model_folder import write_folder
 from .inference.pipeline import DocumentPipeline
 from .inference.torch_backend import TorchBackend, name_of
@@ -58,19 +59,19 @@ from .targets.kinds import Target
 from .text.html import strip_html
 from .text.tokens import without_folder
 from .train.losses import FitThreshold, LabelThresholds, with_decoding
+from .train.marks import LearnFromMarks
 from .train.optimizer import FasterHead, fused_adam
 from .train.planning import Plan, plan_fit
 from .train.run_state import labels_fingerprint, texts_fingerprint
 from .train.step import RecoveringLearner
 from longdoc_fastai.train.warm_up import (
+    check_descriptions,
     embed_label_names,
     head_hypers,
     init_head_scale,
-    keeping_first_phase,
-    lr_fraction,
-    scale_down_head,
-    warm_up_head,
 )
+from .tune.held_out import Origin
+from .tune.phases import FineTuning, FirstPhase
 from .utils.errors import check_count, check_options, did_you_mean
 
 # %% ../nbs/01_learner.ipynb #31f9e61b
@@ -78,6 +79,11 @@ class LongDocLearner(RecoveringLearner):
     "A `Learner` for a `ChunkedClassifier`."
 
     saved_split: dict[str, Any] | None = None  # Of a loaded model, for when it is saved again
+    words = False  # Whether `fine_tune` fits a word scorer; not in an export of 0.1.0
+    descriptions: Mapping[Any, str] = {}
+    blend_report: pd.DataFrame | None = None  # The scores of each part, from the last `fine_tune`
+    origin: Origin | None = None
+    first_phase: FirstPhase | None = None  # During `fine_tune`
 
     def __init__(self, dls: DataLoaders, model: ChunkedClassifier, loss_func: Any = None, **kwargs: Any) -> None:
         self.dls = dls
@@ -87,6 +93,9 @@ class LongDocLearner(RecoveringLearner):
         super().__init__(dls, model, deepcopy(self._block_loss) if loss_func is None else loss_func, **kwargs)
         self.lock: Any = threading.RLock()  # `predict` holds it around `get_preds`, which takes it too
         self.equalize_batches()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"origin": None, "first_phase": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -174,8 +183,9 @@ class LongDocLearner(RecoveringLearner):
 
     @metrics.setter
     def metrics(self, metrics: Any) -> None:
-        has_threshold = target_of(self.dls.train_ds).has_threshold
-        Learner.metrics.fset(self, L(metrics).map(at_threshold) if has_threshold else metrics)
+        target = target_of(self.dls.train_ds)
+        metrics = L(metrics).map(over_questions) if target.choices else metrics
+        Learner.metrics.fset(self, L(metrics).map(at_threshold) if target.has_threshold else metrics)
 
     # The threshold goes with the weights in the state_dict's metadata, which leaves its keys as fastai expects them.
     def save(self, file: Any, **kwargs: Any) -> Any:
@@ -265,46 +275,19 @@ class LongDocLearner(RecoveringLearner):
         lr_mult: float = 1,  # How many times slower the embeddings train than the top layer
         pct_start: float = 0.3,
         div: float = 5.0,
+        *,
+        keep_better: bool = True,  # Whether to go back, if training the encoder makes the model worse
         **kwargs: Any,  # For `fit_one_cycle`
     ) -> None:
-        "Train the head on the frozen encoder, then everything, at rates that suit a transformer."
+        "Train the head on the frozen encoder, then everything, at rates that suit a transformer. Then add the words."
         rates: Any = self.lr if base_lr is None else base_lr
         if lr_mult != 1 and not isinstance(rates, Real):
             raise ValueError(
                 f"lr_mult spreads a single rate over the layers, but base_lr is {rates!r}. Give one of them."
             )
         self._check_batches()
-        is_warmed_up = False
-        if freeze_epochs != 0:
-            self.freeze()
-            if is_warmed_up := freeze_epochs is None and self.model.has_fixed_vectors:
-                warm_up_head(self, **kwargs)
-            else:
-                self.fit_one_cycle(freeze_epochs or 1, rates, pct_start=0.99, **kwargs)
-        self.unfreeze()
-        with nullcontext() if freeze_epochs == 0 else keeping_first_phase(self, kwargs.get("cbs"), not is_warmed_up):
-            if epochs:
-                options = kwargs | {"pct_start": pct_start, "div": div}
-                self._fit_all_layers(epochs, rates, base_lr is None, lr_mult, is_warmed_up, options)
-
-    def _fit_all_layers(
-        self, epochs: int, rates: Any, is_default: bool, lr_mult: float, is_warmed_up: bool, options: dict[str, Any]
-    ) -> None:
-        faster: Any = self.find_cb(FasterHead) or FasterHead(1)
-        head_factor = faster.factor
-        if is_warmed_up:
-            share = 1.0
-            if is_default and isinstance(rates, int | float):
-                share = lr_fraction(epochs * len(self.own_share(self.dls.train)))
-                rates *= share
-            if not scale_down_head(self, share):
-                head_factor = 1  # it was not scaled down, so it needs no higher learning rate
-        if lr_mult != 1:
-            top = len(self.opt.hypers) - 2
-            below = [rates / lr_mult ** ((top - group) / max(top, 1)) for group in range(top + 1)]
-            rates = [*below, rates * head_factor]
-        with replaced(faster, factor=head_factor):
-            self.fit_one_cycle(epochs, rates, **options)
+        schedule = {"pct_start": pct_start, "div": div}
+        FineTuning(self, epochs, base_lr, freeze_epochs, lr_mult, schedule, keep_better, kwargs).run()
 
     def predict(self, item: Any, rm_type_tfms: int | None = None, with_input: bool = False) -> Any:
         "The label of one document, its index, and the probability of each label."
@@ -354,7 +337,7 @@ class LongDocLearner(RecoveringLearner):
 
 # %% ../nbs/01_learner.ipynb #77a0138a
 _STOCK = (TrainEvalCallback, Recorder, ProgressCallback, CastToTensor, MixedPrecision, FitThreshold, ShareWork)
-_STOCK += (GlobalBatch, StayInStep, ToTensor, EqualizeBatches)  # type: ignore[assignment]
+_STOCK += (LearnFromMarks, GlobalBatch, StayInStep, ToTensor, EqualizeBatches)  # type: ignore[assignment]
 
 
 def _has_prediction_hooks(learn: LongDocLearner) -> bool:
@@ -395,6 +378,7 @@ def save_folder(learn: LongDocLearner, folder: Path) -> None:
         "chunking": learn.chunker.settings,
         "clean": name_of(learn.chunker.clean, {"strip_html": strip_html}),
         **learn.backend.settings(),
+        "fits_words": learn.words,
         "target": learn.target.saved() | _threshold_settings(learn),
         "split": describe_split(learn.dls) or learn.saved_split,
     }
@@ -423,6 +407,8 @@ def longdoc_learner(
     config: Mapping[str, Any] | None = None,  # Values to change in the encoder's configuration
     *,
     arch: str | Path | PreTrainedModel | None = None,  # Another encoder than the block's, for the same tokenizer
+    words: bool = True,  # Whether `fine_tune` fits a word scorer beside the encoder, and blends the two
+    descriptions: Mapping[Any, str] | None = None,  # A sentence that says what a label or question means
     max_memory: str | int | None = None,  # Such as "8GB": the most that training may use, on each rank
     checkpoint_layers: bool = False,  # The encoder's own layer checkpointing, for a chunk too big for the device
     cache_vectors: bool = False,  # While the encoder is frozen, encode each chunk once, without dropout
@@ -438,7 +424,12 @@ def longdoc_learner(
         raise ValueError(f"The model takes one input, but n_inp={dls.n_inp}. Join texts as one with Sections([...]).")
     if arch is None and _names_an_encoder(pool, chunker):  # as in fastai, where it comes second
         arch, pool = pool, None  # type: ignore[assignment]
-    pool = target.default_head(chunk_pool) if pool is None else pool
+    has_marks = bool(marks_of(dls.train_ds))
+    pool = target.default_head(chunk_pool, by_passage=has_marks or bool(descriptions)) if pool is None else pool
+    if descriptions is not None:
+        check_descriptions(descriptions, target, chunker)
+        if descriptions and pool != "label_match":
+            raise ValueError(f"Only pool='label_match' reads descriptions, and the head is {pool!r}. Leave one out.")
     check_model_options(pool, chunk_pool, backprop_frac, cache_vectors)
     max_bytes = None if max_memory is None else parse_size(max_memory)
     if token_budget != "auto":
@@ -456,6 +447,7 @@ def longdoc_learner(
     model = ChunkedClassifier(
         encoder, n_out, pool, chunk_pool, backprop_frac=backprop_frac, cache_vectors=cache_vectors
     )
+    model.absent = target.absent_outputs
     if isinstance(token_budget, str) or max_bytes is not None:
         longest = max((len(chunker.kept_spans(one)) for dl in dls.loaders for one in documents_of(dl)), default=0)
         batch_chunks = longest * max(min(dl.bs, len(dl.dataset)) for dl in dls.loaders)
@@ -469,6 +461,11 @@ def longdoc_learner(
     if head_lr_mult is None:
         head_lr_mult = head_hypers(model.head).lr_mult
     learn = LongDocLearner(dls, model, **defaults | kwargs).add_cb(FasterHead(head_lr_mult))
+    learn.words, learn.descriptions = words, dict(descriptions or {})
+    if len(dls.train_ds):
+        learn.origin = Origin.of(model)
+    if has_marks:
+        learn.add_cb(LearnFromMarks())
     if max_grad_norm is not None and not learn.find_cb(GradientClip):
         learn.add_cb(GradientClip(max_grad_norm))
     if target.has_threshold and hasattr(learn.loss_func, "thresh"):

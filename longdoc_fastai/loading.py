@@ -23,13 +23,14 @@ from .data.dataloaders import ChunkedTextDataLoaders, empty_loaders
 from .data.rows import as_frame, is_training_data, saved_split_of, warn_of_seen_rows
 from .data.target_blocks import block_of, target_of
 from .inference.model_folder import read_settings
-from .inference.torch_backend import HEAD_FILE, new_parts
+from .inference.torch_backend import HEAD_FILE, WORDS_FILE, new_parts
 from .io.tables import find_column
 from .learner import LongDocLearner, longdoc_learner, restore_threshold
 from .model.encoders import is_attention_dropout
 from .model.heads import Rescaled, unscaled
 from .targets.kinds import Target, saved_target
 from .text.html import strip_html
+from .words.scorer import Blend
 
 # %% ../nbs/02_loading.ipynb #d5aed639
 def _own_part(folder: Path, option: str, saved: Any, given: Any, example: str) -> Any:
@@ -68,6 +69,7 @@ def _loaders_for(table: Any, settings: dict[str, Any], options: dict[str, Any]) 
             df = df.assign(is_valid=is_valid)
         options |= {"valid_col": "is_valid"} if "is_valid" in df else {}
     options |= {"text_col": settings["text_col"], "label_col": target.columns, "label_delim": target.label_delim}
+    options["absent"] = target.absent
     dls = ChunkedTextDataLoaders.from_df(df, y_block=block_of(target), **options)
     if options.get("valid_col") is None and len(dls.valid_ds) and not is_training_data(dls, settings.get("split")):
         warnings.warn(
@@ -86,7 +88,7 @@ def load_longdoc(
     pool: nn.Module | None = None,  # Your own head, if the model has one; it gets the saved weights
     clean: Callable[[str], str] | None = None,  # Your own `clean`, if the model has one
     max_chars: int | None = None,  # Another limit on one document's length
-    **kwargs: Any,  # For `longdoc_learner`; and with a DataFrame, `valid_col`, `valid_pct`, `seed`, `stratify` and `bs`
+    **kwargs: Any,  # For `longdoc_learner`; and with a DataFrame, `valid_col`, `seed`, `bs`, `evidence_col` and so on
 ) -> LongDocLearner:
     "The learner that was saved in `dir`. It needs no network."
     folder = Path(dir).expanduser()
@@ -98,6 +100,8 @@ def load_longdoc(
         raise ValueError(f"config.json in {folder} sets {named[0]}, which could fetch code. It was not saved by us.")
     if (vocab := kwargs.pop("vocab", None)) is not None and list(vocab) != target.labels:
         raise ValueError(f"vocab={list(vocab)}, but the model has {target.labels}. Other labels need a new learner.")
+    if kwargs.get("descriptions"):
+        raise ValueError("The model has read its labels' descriptions already. Others need a new learner.")
     chunking = settings["chunking"] | {"arch": folder, "clean": strip_html if cleaner == "strip_html" else cleaner}
     chunking |= {} if max_chars is None else {"max_chars": max_chars}
     if dls is None:
@@ -106,10 +110,15 @@ def load_longdoc(
         _check_fits(dls, target)
         dls, kwargs = dls if device is None else dls.to(device), kwargs | {"arch": folder}
     else:
-        data = {name: kwargs.pop(name) for name in (*_SPLIT_OPTIONS, "bs") if name in kwargs}
+        data = {name: kwargs.pop(name) for name in (*_SPLIT_OPTIONS, "bs", "evidence_col") if name in kwargs}
         dls = _loaders_for(dls, settings, chunking | data | {"device": device})
     warn_of_seen_rows(dls, settings.get("split"))
+    words = kwargs.setdefault("words", settings.get("fits_words", True))
     learn = _with_weights(folder, settings, dls, pool, {"n_out": target.n_out} | kwargs)
+    learn.model.absent, learn.origin = target.absent_outputs, None  # it may have seen any of these rows
+    if settings.get("words") and (words or not settings["fits_words"]):
+        arrays = {name: value.numpy().copy() for name, value in load_file(folder / WORDS_FILE).items()}
+        learn.model.blend = Blend.from_arrays(arrays)
     if target.has_threshold:
         restore_threshold(learn, settings["target"])
     learn.saved_split = settings.get("split")

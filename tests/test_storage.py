@@ -165,8 +165,8 @@ def test_a_newer_format_and_any_damaged_file_are_refused(arch):
             with pytest.raises(ValueError, match=f"damaged: .*{file.name}"):
                 load_longdoc("model")
         file.write_bytes(whole)
-    Path("model/longdoc.json").write_text('{"format_version": 2}')
-    with pytest.raises(ValueError, match="format version 2.*Upgrade"):
+    Path("model/longdoc.json").write_text('{"format_version": 3}')
+    with pytest.raises(ValueError, match="format version 3.*Upgrade"):
         load_longdoc("model")
 
 

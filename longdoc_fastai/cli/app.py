@@ -128,9 +128,14 @@ _table = _options(
     click.option("--no-header", is_flag=True, help="The table has no header; give columns by position, from 0."),
 )
 _learner = _options(
-    click.option("--label-col", multiple=True, help="Repeat it for several columns of 0 and 1.  [default: label]"),
+    click.option("--label-col", multiple=True, help="Repeat it for several flags or questions.  [default: label]"),
     click.option("--label-delim", help="What separates the labels in one cell."),
     click.option("--regression", is_flag=True, help="The labels are numbers to predict."),
+    click.option("--classes", is_flag=True, help="Each label column is a question, even if it holds yes and no."),
+    click.option("--absent", help="The answer that no passage can show, such as 'not mentioned'."),
+    click.option("--evidence-col", help="The column with a JSON object from labels to their passages."),
+    click.option("--descriptions", type=_EXISTING, help="A JSON file with a sentence for each label or question."),
+    click.option("--no-words", is_flag=True, help="Leave the word scorer out."),
     click.option("--decimal", help="The decimal mark of a table's numbers, if they don't show it."),
     click.option("--thousands", help="Their thousands separator."),
     click.option("--stratify", is_flag=True, help="Draw the same share of each class for validation."),
@@ -163,6 +168,7 @@ _learner = _options(
 @click.option("--freeze-epochs", type=click.IntRange(0), help="Of the head alone, first.  [default: up to 30, cached]")
 @click.option("--lr", type=_POSITIVE, help="The encoder's peak rate.  [default: by its width]")
 @click.option("--checkpoint-every", type=_POSITIVE, metavar="SECONDS", help="Between checkpoints.  [default: 600]")
+@click.option("--keep-last", is_flag=True, help="Keep the trained encoder, even if it scores below the frozen one.")
 @click.option("--split-docs", is_flag=True, help="On several ranks, share out chunks instead of documents.")
 @_options(_table, _learner, _reading)
 def train(**options: Any) -> None:

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['TEXT', 'training_data', 'stream_documents', 'make_learner', 'train', 'predict', 'explain']
 
-# %% ../../nbs/cli/01_commands.ipynb #c8496d0c
+# %% ../../nbs/cli/01_commands.ipynb #d42cb6f3
 import csv
+import json
 import warnings
 from collections.abc import Hashable, Iterable, Iterator
 from inspect import signature
@@ -16,7 +17,7 @@ from time import monotonic
 from typing import Any, BinaryIO
 
 import pandas as pd
-from fastai.data.block import RegressionBlock
+from fastai.data.block import CategoryBlock, RegressionBlock
 from fastai.data.core import DataLoaders
 from fastai.torch_core import rank_distrib, set_seed
 
@@ -36,11 +37,12 @@ from ..loading import load_longdoc
 from ..text.html import strip_html
 from ..text.tokens import is_saved_model
 from ..train.resume import ResumeCallback
+from ..utils.errors import opening
 from ..utils.whole_files import atomic_write, remove_partial_files
 
 # %% ../../nbs/cli/01_commands.ipynb #c6e5e89b
 _TABLE_OPTIONS = {"text_col", "label_col", "valid_col", "id_col", "header", "delimiter", "quoting", "sheet"}
-_TABLE_OPTIONS |= {"decimal", "thousands"}
+_TABLE_OPTIONS |= {"decimal", "thousands", "evidence_col"}
 
 
 def _is_folder(source: Path, options: Iterable[str]) -> bool:
@@ -133,6 +135,15 @@ def _as_arguments(options: dict[str, Any]) -> dict[str, Any]:
     arguments = dict(options)
     if arguments.pop("regression", False):
         arguments["y_block"] = RegressionBlock()
+    if arguments.pop("classes", False):
+        if "y_block" in arguments:
+            raise ValueError("The labels are either classes or numbers. Give --classes or --regression.")
+        arguments["y_block"] = CategoryBlock()
+    if arguments.pop("no_words", False):
+        arguments["words"] = False
+    if file := arguments.get("descriptions"):
+        with opening(file, "JSON"):
+            arguments["descriptions"] = json.loads(file.read_bytes())
     if arguments.pop("strip_html", False):
         arguments["clean"] = strip_html
     if "quoting" in arguments:
@@ -171,6 +182,7 @@ def train(
     freeze_epochs: int | None = None,
     checkpoint_every: float = 600,
     split_docs: bool = False,
+    keep_last: bool = False,
     **options: Any,
 ) -> None:
     "Fine-tune on `source`, or go on with a run that was killed, and save the model in `out`."
@@ -184,7 +196,9 @@ def train(
     TemporaryFile(dir=out).close()  # a folder that cannot be written to shows now, not after the training
     checkpoint = out.absolute() / "resume.ckpt"
     with learn.distrib_ctx(split_docs=split_docs):
-        learn.fine_tune(epochs, lr, freeze_epochs, cbs=[ResumeCallback(checkpoint, checkpoint_every)])
+        learn.fine_tune(
+            epochs, lr, freeze_epochs, keep_better=not keep_last, cbs=[ResumeCallback(checkpoint, checkpoint_every)]
+        )
         if not all(parameter.isfinite().all() for parameter in learn.model.parameters()):
             raise ValueError(f"Training has diverged, and no model was saved. Remove {checkpoint}, and lower --lr.")
         learn.save_pretrained(out)

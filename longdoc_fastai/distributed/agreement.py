@@ -125,6 +125,8 @@ def share_model(learn: Learner, ranks: Ranks) -> None:
             "gave them different vocabs: build the same data and model on every rank, with a seed."
         )
     copy_from_first(tensors)
+    if hasattr(learn.model, "blend"):  # our word scorer, which is neither
+        learn.model.blend = ranks.from_first("compare their word scorers", lambda: learn.model.blend)
     state = ranks.from_first("compare their optimizers", lambda: _optimizer_state(learn))
     if state is not None and ranks.rank:
         if learn.opt is None:

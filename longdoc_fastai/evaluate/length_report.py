@@ -114,7 +114,9 @@ def _scores_by_reading(learn: Learner, dl: Any, steps: list[int]) -> tuple[Tenso
             raise ValueError("length_report needs labels. Build the loader with test_dl(df, with_labels=True).")
         with learn.backend.running() as model:
             vectors, mask = model.attempt(partial(model.chunk_vectors, x))
-            scores.append(torch.stack([model.pool(vectors[:, :n], mask[:, :n]) for n in steps]))
+            scores.append(
+                torch.stack([model.blended(model.pool(vectors[:, :n], mask[:, :n]), x[:, :n]) for n in steps])
+            )
         targets.append(y[0].to(vectors.device))
     return torch.cat(scores, dim=1), torch.cat(targets)
 

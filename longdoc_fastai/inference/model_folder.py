@@ -23,8 +23,8 @@ from safetensors import SafetensorError
 from ..utils.errors import check_not_lfs_pointers
 from ..utils.whole_files import file_checksum, holding
 
-# %% ../../nbs/inference/00_model_folder.ipynb #a4817aaf
-FORMAT_VERSION = 1
+# %% ../../nbs/inference/00_model_folder.ipynb #566b368d
+FORMAT_VERSION = 2
 MANIFEST = "longdoc.json"
 
 

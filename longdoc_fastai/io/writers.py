@@ -68,6 +68,8 @@ def write_json_lines(tables: Iterable[pd.DataFrame], file: BinaryIO) -> None:
 def _arrow_type(column: pd.Series, example: Any) -> pa.DataType:
     if column.name == "prediction":
         return pa.scalar(example).type
+    if pd.api.types.is_string_dtype(column):
+        return pa.string()
     if column.dtype != object:
         return pa.from_numpy_dtype(column.dtype)
     return pa.int64() if pd.api.types.infer_dtype(column, skipna=False) == "integer" else pa.string()

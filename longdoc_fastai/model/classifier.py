@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['T', 'Spread', 'ChunkedClassifier', 'evaluating', 'check_model_options']
 
-# %% ../../nbs/model/07_classifier.ipynb #8b275a04
+# %% ../../nbs/model/07_classifier.ipynb #2ef06348
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -27,6 +27,7 @@ from .two_passes import encode_chunks
 from .vector_cache import VectorCache
 from ..text.chunks import PAD
 from ..utils.errors import check_choice
+from ..words.scorer import Blend
 
 T = TypeVar("T")
 
@@ -37,6 +38,12 @@ Spread = Callable[[Callable[[Tensor], Tensor], Tensor, list[int]], Tensor]
 
 class ChunkedClassifier(nn.Module):
     "Scores a batch of documents `[documents, chunks, tokens]`, giving `[documents, n_out]`."
+
+    blend: Blend | None = None  # The word scorer. It stays on the host, and no gradient reaches it
+    pooled: list[tuple[Tensor, Tensor]] | None = None  # While it is a list, it collects what the head reads
+    absent: tuple[
+        int, ...
+    ] = ()  # The outputs that no passage can show. Their score is 0, and the others' rise above it
 
     def __init__(
         self,
@@ -72,12 +79,26 @@ class ChunkedClassifier(nn.Module):
         return self.recovery.attempt(self, work) if self.recovery else work()
 
     def _score(self, x: Tensor) -> Tensor:
-        return self.pool(*self.chunk_vectors(x))
+        return self.blended(self.pool(*self.chunk_vectors(x)), x)
+
+    def blended(self, scores: Tensor, x: Tensor) -> Tensor:
+        "The head's `scores` for the batch `x`, joined with the word scorer's. Training sees the head's alone."
+        if self.blend is None or self.training:
+            return scores
+        parts = self.blend.weights[0], self.blend.offsets(on_host(x).as_subclass(Tensor).numpy())
+        weight, offsets = (send(torch.from_numpy(part), scores.device) for part in parts)
+        return scores * weight + offsets
 
     def pool(self, vectors: Tensor, mask: Tensor) -> Tensor:
         "The head's scores for `chunk_vectors`."
+        if self.pooled is not None and self.training:
+            self.pooled.append((vectors, mask))
         with torch.autocast(vectors.device.type, enabled=False):
-            return self.head(vectors, mask)
+            return self.with_absent(self.head(vectors, mask))
+
+    def with_absent(self, scores: Tensor) -> Tensor:
+        "A head's `scores`, with 0 for the `absent` outputs."
+        return scores.index_fill(1, send(torch.tensor(self.absent), scores.device), 0) if self.absent else scores
 
     def chunk_vectors(self, x: Tensor) -> tuple[Tensor, Tensor]:
         "What the head reads: `[documents, chunks, width]` vectors, and the mask of the real ones."
@@ -158,9 +179,23 @@ class ChunkedClassifier(nn.Module):
         groups = [[self.encoder.get_parameter(name) for name in names] for names in self._layer_groups]
         return [*groups, [*self.chunk_pool.parameters(), *self.head.parameters()]]
 
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        for name, array in self.blend.arrays().items() if self.blend else ():
+            destination[f"{prefix}blend.{name}"] = torch.from_numpy(array)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        start = f"{prefix}blend."
+        found = {name.removeprefix(start): state.pop(name) for name in list(state) if name.startswith(start)}
+        if found and found["weights"].shape[1] == self.n_out:
+            self.blend = Blend.from_arrays({name: value.cpu().numpy().copy() for name, value in found.items()})
+        elif any(name.startswith(f"{prefix}head.") for name in state):  # a blend is fitted to one head
+            self.blend = None
+        super()._load_from_state_dict(state, prefix, *args)
+
     def __getstate__(self) -> dict[str, Any]:
         remove_capture_hooks(self.encoder)
-        return super().__getstate__() | {"spread": None}
+        return super().__getstate__() | {"spread": None, "pooled": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

@@ -130,7 +130,10 @@ class LogSumExpHead(nn.Module):
         self.score = nn.Sequential(nn.Linear(width, 2 * _HIDDEN), nn.GELU(), nn.Linear(2 * _HIDDEN, n_out))
 
     def forward(self, vectors: Tensor, mask: Tensor) -> Tensor:
-        return hide_padding(self.score(vectors), mask).logsumexp(dim=1)
+        return hide_padding(self.chunk_scores(vectors, mask), mask).logsumexp(dim=1)
+
+    def chunk_scores(self, vectors: Tensor, mask: Tensor) -> Tensor:
+        return self.score(vectors)
 
     def start_for(self, n_chunks: float) -> None:
         "Start near zero on a document of `n_chunks`, instead of sure of every label."
@@ -148,9 +151,9 @@ class LabelMatchHead(LogSumExpHead):
         self.register_buffer("centre", torch.zeros(width))
         self.register_buffer("names", torch.zeros(n_out, width))
 
-    def forward(self, vectors: Tensor, mask: Tensor) -> Tensor:
+    def chunk_scores(self, vectors: Tensor, mask: Tensor) -> Tensor:
         directions = _direction(vectors - (self.centre + masked_mean(vectors, mask)[:, None]) / 2)
-        return hide_padding(self.score(2 * directions) + directions @ self.names.T, mask).logsumexp(dim=1)
+        return self.score(2 * directions) + directions @ self.names.T
 
     @property
     def has_names(self) -> bool:

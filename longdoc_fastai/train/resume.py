@@ -34,8 +34,8 @@ from longdoc_fastai.train.run_state import (
 from .step import RecoveringLearner, StartAt
 from ..utils.whole_files import atomic_write, remove_partial_files
 
-# %% ../../nbs/train/06_resume.ipynb #ade00c24
-CHECKPOINT_VERSION = 1
+# %% ../../nbs/train/06_resume.ipynb #991b395c
+CHECKPOINT_VERSION = 2
 
 
 def _open_checkpoint(content: bytes, file: Path) -> dict[str, Any]:

@@ -6,7 +6,7 @@
 __all__ = ['to_builtin', 'texts_fingerprint', 'labels_fingerprint', 'fit_settings', 'differences', 'get_random_states',
            'set_random_states', 'get_counters', 'set_counters', 'get_training', 'set_training']
 
-# %% ../../nbs/train/05_run_state.ipynb #45c11eea
+# %% ../../nbs/train/05_run_state.ipynb #57998bbd
 import random
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -25,6 +25,7 @@ from fasttransform import compose_tfms
 from torch import Tensor
 
 from ..data.block import documents_of, inputs_of
+from ..data.evidence import marks_of
 from ..data.target_blocks import target_transform
 from ..distributed.agreement import fingerprint
 from ..model.heads import unscaled
@@ -94,6 +95,9 @@ def fit_settings(learn: Learner) -> dict[str, Any]:
     del settings["max_chars"]
     settings |= {
         "vocab": list(map(str, learn.target.labels)),
+        "absent": model.absent,
+        "descriptions": fingerprint(sorted(map(repr, learn.descriptions.items()))),
+        "marked passages": fingerprint(repr(marks_of(learn.dls.train_ds))),
         "arch": chunker.arch.replace("\\", "/").split("/")[-1],
         "pool": type(model.head).__name__,
         "head": type(unscaled(model.head)).__name__,  # for a regression, "pool" is only the scale around it
@@ -202,6 +206,7 @@ def get_training(learn: Learner) -> dict[str, Any]:
         "optimizer": to_builtin(learn.opt.state_dict()),
         "loss_scale": scaler.state_dict() if scaler else None,
         "token_budget": learn.model.token_budget,
+        "first_phase": learn.first_phase.state() if learn.first_phase else None,
     }
 
 
@@ -217,3 +222,5 @@ def set_training(learn: Learner, state: Mapping[str, Any]) -> None:
     if state["loss_scale"] and getattr(learn, "scaler", None):
         learn.scaler.load_state_dict(state["loss_scale"])
     learn.model.token_budget = state["token_budget"]
+    if learn.first_phase:
+        learn.first_phase.set_state(state.get("first_phase"))
