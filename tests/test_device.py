@@ -43,6 +43,10 @@ TARGETS = {
     "multi": ({"label": ["b;a", "a", "c;b"] * 6}, {"label_delim": ";"}),
     "flags": ({"b": [0, 1] * 9, "a": [1, 1, 0] * 6}, {"label_col": ["b", "a"]}),
     "numbers": ({"x": [0.5, 2] * 9, "y": [1, 2, 3] * 6}, {"label_col": ["x", "y"], "y_block": RegressionBlock}),
+    "questions": (
+        {"law": ["a", None, "no"] * 6, "marks": [{"label": (0, 3)}, None] * 9},
+        {"label_col": ["label", "law"], "absent": "no", "evidence_col": "marks"},
+    ),
 }
 
 

@@ -96,12 +96,12 @@ def _report(self: Any) -> None:
     if _has_questions(self.learn):
         _, wanted, given = (one.as_subclass(Tensor) for one in self.learn.get_preds(dl=self.dl, with_decoded=True))
         pairs = wanted[wanted >= 0].numpy(), given[wanted >= 0].numpy()
-        labels = list(range(len(self.vocab)))
-        return print(classification_report(*pairs, labels=labels, target_names=list(self.vocab), zero_division=0))
+        names = self.learn.target.labels
+        return print(classification_report(*pairs, labels=range(len(names)), target_names=names, zero_division=0))
     if not _is_multi_label(self.learn):
         return _stock_report(self)
     _, wanted, given = self.learn.get_preds(dl=self.dl, with_decoded=True, act=self.act)
-    names = [str(label) for label in self.vocab]
+    names = [str(label) for label in self.learn.target.labels]
     print(classification_report(wanted.int().numpy(), given.int().numpy(), target_names=names, zero_division=0))
 
 
