@@ -72,7 +72,8 @@ $(BIN)/python:
 	touch $@ .venv/.demo
 
 .venv/.dev: constraints.txt settings.ini pyproject.toml setup.py | $(BIN)/python
-	$(BIN)/python -m pip install -c constraints.txt -e ".[demo,dev]"
+	$(BIN)/python -m pip install -c constraints.txt uv
+	$(BIN)/uv pip install --python .venv -c constraints.txt -e ".[demo,dev]"
 	touch $@ .venv/.demo
 
 .venv-oldest/.test: constraints-oldest.txt settings.ini pyproject.toml setup.py | .venv/.dev

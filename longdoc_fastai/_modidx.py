@@ -2127,6 +2127,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                       'longdoc_fastai/tune/phases.py'),
                                             'longdoc_fastai.tune.phases.FineTuning._rates': ( 'tune/phases.html#finetuning._rates',
                                                                                               'longdoc_fastai/tune/phases.py'),
+                                            'longdoc_fastai.tune.phases.FineTuning._saves_best': ( 'tune/phases.html#finetuning._saves_best',
+                                                                                                   'longdoc_fastai/tune/phases.py'),
                                             'longdoc_fastai.tune.phases.FineTuning._train': ( 'tune/phases.html#finetuning._train',
                                                                                               'longdoc_fastai/tune/phases.py'),
                                             'longdoc_fastai.tune.phases.FineTuning._train_all_layers': ( 'tune/phases.html#finetuning._train_all_layers',

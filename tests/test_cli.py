@@ -169,7 +169,10 @@ def test_a_model_trained_without_a_header_reads_the_right_column(arch):
 
 def test_a_diverged_model_is_neither_saved_nor_believed(arch):
     make_df().to_csv("data.csv")
-    assert "diverged" in longdoc("train", "data.csv", "--out", "new", *small(arch), "--lr", 1e12, fails=True).stderr
+    assert (
+        "diverged"
+        in longdoc("train", "data.csv", "--out", "new", *small(arch), "--lr", 1e12, "--keep-last", fails=True).stderr
+    )
     assert not Path("new/longdoc.json").exists()
     learn = make_learner(arch)
     learn.fit(3, 1e12)

@@ -76,3 +76,18 @@ def test_a_resumed_run_can_still_go_back_and_gets_the_same_blend(arch, world):
     for went_back, table in run_ranks(world, stopped_and_resumed, world, arch):
         assert went_back
         pd.testing.assert_frame_equal(table, frozen.predict_df(make_df()), atol=1e-3)
+
+
+def test_a_drift_of_all_vectors_is_taken_out_of_the_head(arch):
+    learn = learner(arch, words=False)
+
+    def drift(self):
+        if not self.opt.frozen_idx:
+            towards_red = self.model.head.out.weight.diff(dim=0)[0].detach()
+            self.model.encoder.encoder.layer[-1].output.LayerNorm.bias.data += (
+                3 * towards_red / towards_red.square().sum()
+            )
+
+    learn.fine_tune(1, cbs=Callback(after_step=drift), keep_better=False)
+    last_epoch = learn.final_record[1]
+    assert learn.validate()[0] < last_epoch / 2

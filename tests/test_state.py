@@ -85,7 +85,7 @@ def test_a_rate_for_each_group_is_used_as_given(arch, method, lr, factor):
 
 @pytest.mark.parametrize("freeze_epochs", [None, 2])
 def test_fine_tune_keeps_the_first_phase_if_that_was_best(arch, freeze_epochs):
-    learn = make_quick_learner(arch)
+    learn = make_quick_learner(arch, words=False)
 
     def spoil(self):
         if not self.opt.frozen_idx:

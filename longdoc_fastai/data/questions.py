@@ -85,7 +85,7 @@ class CategorizeAnswers(Transform):
         self.outputs = {pair: i for i, pair in enumerate(self.pairs)}
         self.loss_func = QuestionsLoss([len(some) for some in self.choices])
 
-    def encodes(self, answers: list) -> Tensor:  # type: ignore[type-arg]
+    def encodes(self, answers: list) -> Tensor:
         pairs = list(zip(self.questions, answers, strict=True))
         for name, answer in (pair for pair in pairs if pair[1] is not None and pair not in self.outputs):
             raise ValueError(

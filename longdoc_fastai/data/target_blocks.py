@@ -181,10 +181,11 @@ def table_target(
         columns = list(vocab)  # a vocab of the columns' own names reorders them
     read = label_reader(kind, columns, label_delim, vocab, absent)
     values = list(map(read, records_of(df, columns)))
-    kind.check_values(values, *where)
     takes_any = any(vars(one).get("add_na") for one in block.type_tfms if isinstance(one, Transform))
     if vocab and kind is not LabelFlags:
-        kind(labels=list(vocab), add_na=takes_any).check_known(list(map(kind.labels_in, values)), *where, True)
+        filled = [[label for label in kind.labels_in(value) if not is_missing(label)] for value in values]
+        kind(labels=list(vocab), add_na=takes_any).check_known(filled, *where, True)
+    kind.check_values(values, *where)
     texts = {label for value in values for label in kind.labels_in(value) if isinstance(label, str)}
     if not vocab and not all(map(str.isascii, texts)):
         read.tidy = Spellings(texts)

@@ -155,7 +155,7 @@ def as_answer(cell: Any) -> Any:
     return int(cell) if isinstance(cell, float) and cell.is_integer() else cell
 
 
-def are_questions(columns: Iterable[Sequence[Any]]) -> bool:
+def are_questions(columns: Iterable[Iterable[Any]]) -> bool:
     "Whether several `columns` hold classes, and not flags. A few stray cells among flags are mistakes."
     for cells in columns:
         answers = [as_answer(as_flag(cell)) for cell in cells if not is_missing(cell) and not is_list(cell)]

@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['N_FOLDS', 'ENOUGH_ROWS', 'draw_folds', 'targets_of', 'head_scores', 'Origin', 'held_out_scores']
 
-# %% ../../nbs/tune/03_held_out.ipynb #930955f1
-from collections.abc import Iterator, Sequence
+# %% ../../nbs/tune/03_held_out.ipynb #4340179d
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from copy import deepcopy
 from functools import partial
@@ -41,8 +41,8 @@ def draw_folds(keys: np.ndarray, y: Tensor, n_valid: int) -> np.ndarray:
         return np.zeros(len(keys), int)
     return (np.lexsort(y.numpy()[firsts].T).argsort() % N_FOLDS)[copies]
 
-# %% ../../nbs/tune/03_held_out.ipynb #b68719c1
-def targets_of(dataset: Any, rows: Sequence[int]) -> Tensor:
+# %% ../../nbs/tune/03_held_out.ipynb #9a0a45cc
+def targets_of(dataset: Any, rows: Iterable[int]) -> Tensor:
     "`[rows, answers]`, as the model gets them."
     return torch.stack([torch.as_tensor(dataset.tls[-1][int(i)]).as_subclass(Tensor).flatten() for i in rows])
 
@@ -110,7 +110,8 @@ class _HeadTrainer:
 
     def scores(self, head: nn.Module, rows: list[int]) -> tuple[Tensor, Any]:
         "The scores of `rows`, and in training the loss of their marks."
-        scores, loss = {}, 0
+        scores: dict[int, Tensor] = {}
+        loss: Any = 0
         for group in _of_like_length(rows, self.vectors):
             vectors, lengths = (
                 self._padded(self.vectors, group),

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['has_got_worse', 'FirstPhase', 'FineTuning']
 
-# %% ../../nbs/tune/06_phases.ipynb #9bcdc9ba
+# %% ../../nbs/tune/06_phases.ipynb #4b9e291a
 import warnings
 from collections.abc import Mapping
 from contextlib import nullcontext
@@ -13,8 +13,10 @@ from dataclasses import dataclass
 from tempfile import TemporaryFile
 from typing import IO, Any
 
+import fastai.imports
 import torch
 from fastai.callback.core import Callback
+from fastai.callback.tracker import SaveModelCallback
 from fastai.learner import Learner
 from fastcore.foundation import L
 from fastcore.imports import noop
@@ -160,6 +162,10 @@ class FineTuning:
     def _rates(self) -> Any:
         return self.learn.lr if self.base_lr is None else self.base_lr
 
+    @property
+    def _saves_best(self) -> bool:
+        return any(isinstance(one, SaveModelCallback) for one in [*self.learn.cbs, *L(self.options.get("cbs"))])
+
     def _train_all_layers(self, is_warmed_up: bool) -> None:
         learn, rates = self.learn, self._rates
         faster: Any = learn.find_cb(FasterHead) or FasterHead(1)
@@ -183,7 +189,7 @@ class FineTuning:
         scores = EncoderScores(then.get("checked"), then.get("held_out"))  # type: ignore[arg-type]
         if self.epochs or not then:
             now = head_scores(learn, rows.checked)
-            if self.epochs and self.freeze_epochs is None:
+            if self.epochs and self.freeze_epochs is None and not self._saves_best:
                 now = recentre(learn, rows, now)
             if not (then and self._has_gone_back(first, now)):
                 scores = EncoderScores(now, scores.held_out, scores.checked)
@@ -193,7 +199,7 @@ class FineTuning:
         learn.model.blend, learn.blend_report = found.blend, found.report
         if found.threshold is not None and learn.has_fitted_threshold:
             learn.fit_threshold.adopt(found.threshold)
-        if found.report is not None and learn.logger is not noop:
+        if found.report is not None and learn.logger not in (noop, fastai.imports.noop):
             print(found.report.round(3).to_string())
 
     def _has_gone_back(self, first: FirstPhase, now: Tensor) -> bool:
