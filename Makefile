@@ -14,9 +14,9 @@ demo: .venv/.demo
 	$(BIN)/longdoc demo
 
 test: .venv/.dev
-	$(QUIET) $(BIN)/nbdev-test --n-workers 2
+	$(QUIET) $(BIN)/nbdev-test --n-workers 2 --timing
 	$(QUIET) $(BIN)/nbdev-test examples
-	$(QUIET) $(BIN)/pytest -q -n 2 --dist worksteal
+	$(QUIET) $(BIN)/pytest -q -n 2 --dist worksteal --durations 20
 	$(MAKE) test-device
 
 test-device: .venv/.dev
