@@ -2051,6 +2051,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                        'longdoc_fastai/tune/held_out.py'),
                                               'longdoc_fastai.tune.held_out.Origin.holds_for': ( 'tune/held_out.html#origin.holds_for',
                                                                                                  'longdoc_fastai/tune/held_out.py'),
+                                              'longdoc_fastai.tune.held_out.Origin.new_head': ( 'tune/held_out.html#origin.new_head',
+                                                                                                'longdoc_fastai/tune/held_out.py'),
                                               'longdoc_fastai.tune.held_out.Origin.of': ( 'tune/held_out.html#origin.of',
                                                                                           'longdoc_fastai/tune/held_out.py'),
                                               'longdoc_fastai.tune.held_out._HeadTrainer': ( 'tune/held_out.html#_headtrainer',

@@ -76,6 +76,13 @@ class Origin(NamedTuple):
             checksum(list(model.encoder.parameters())), [p.detach().cpu().clone() for p in model.head.parameters()]
         )
 
+    def new_head(self, head: nn.Module) -> nn.Module:
+        "A copy of `head` that has its first weights."
+        copies: dict[int, Any] = {id(buffer): buffer.clone() for buffer in head.buffers()}
+        for now, first in zip(head.parameters(), self.head, strict=True):
+            copies[id(now)] = nn.Parameter(first.to(now.device, copy=True), now.requires_grad)
+        return deepcopy(head, copies)
+
     def holds_for(self, model: Any) -> bool:
         "Whether `model` still has that encoder, and that kind of head."
         now = self.of(model)
@@ -152,9 +159,7 @@ def held_out_scores(learn: Learner, origin: Origin, y: Tensor, folds: np.ndarray
     try:
         for fold in range(N_FOLDS):
             torch.manual_seed(fold)
-            head, is_out = deepcopy(learn.model.head).train(), torch.from_numpy(folds == fold)
-            for parameter, start in zip(head.parameters(), origin.head, strict=True):
-                parameter.detach().copy_(start)
+            head, is_out = origin.new_head(learn.model.head).train(), torch.from_numpy(folds == fold)
             trainer.train(head, (~is_out).nonzero()[:, 0], epochs, bs)
             with torch.no_grad():
                 for rows in is_out.nonzero()[:, 0].split(bs):
