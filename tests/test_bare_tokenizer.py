@@ -31,7 +31,7 @@ def test_an_empty_document_is_one_token_of_padding(bare):
 def test_empty_documents_train_and_predict(bare, label_delim, tmp_path):
     df = make_df()
     df.loc[[0, 1, 2, 3, 4, 5, 17], "text"] = ""
-    learn = make_learner(bare, df, {"label_delim": label_delim})
+    learn = make_learner(bare, df, {"label_delim": label_delim}, words=False)
     learn.fine_tune(1)
     learn.save_pretrained(tmp_path / "model")
     model = learn.model.eval()
