@@ -25,6 +25,7 @@ def test_no_other_module_uses_a_private_name_of_another_library():
     attributes = [node for node in nodes if isinstance(node, ast.Attribute)]
     ours |= {n.attr for n in attributes if isinstance(n.ctx, ast.Store) and ast.unparse(n.value) == "self"}
     used = {node.attr for node in attributes if node.attr.startswith("_") and not node.attr.endswith("__")}
+    ours |= {"_asdict", "_fields", "_replace"}  # the public methods of a named tuple
     assert used - ours == {"_do_epoch", "_with_events"}, "`check_loop_steps` guards these two"
     assert not [node.module for node in nodes if isinstance(node, ast.ImportFrom) and "._" in (node.module or "")]
 

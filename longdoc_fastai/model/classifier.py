@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['T', 'Spread', 'ChunkedClassifier', 'evaluating', 'check_model_options']
 
-# %% ../../nbs/model/07_classifier.ipynb #2ef06348
+# %% ../../nbs/model/07_classifier.ipynb #445fab78
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
+from copy import copy
 from functools import partial
 from inspect import signature
 from numbers import Real
@@ -179,19 +180,23 @@ class ChunkedClassifier(nn.Module):
         groups = [[self.encoder.get_parameter(name) for name in names] for names in self._layer_groups]
         return [*groups, [*self.chunk_pool.parameters(), *self.head.parameters()]]
 
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        "As in PyTorch, with the word scorer if there is one."
+        state = super().state_dict(*args, **kwargs)
         for name, array in self.blend.arrays().items() if self.blend else ():
-            destination[f"{prefix}blend.{name}"] = torch.from_numpy(array)
+            state[f"{kwargs.get('prefix', '')}blend.{name}"] = torch.from_numpy(array)
+        return state
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
-        start = f"{prefix}blend."
-        found = {name.removeprefix(start): state.pop(name) for name in list(state) if name.startswith(start)}
-        if found and found["weights"].shape[1] == self.n_out:
+    def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        "As in PyTorch. A blend is fitted to one head, so it comes and goes with the head's weights."
+        state = copy(state_dict)
+        found = {name.removeprefix("blend."): state.pop(name) for name in list(state) if name.startswith("blend.")}
+        result = super().load_state_dict(state, *args, **kwargs)
+        if found:
             self.blend = Blend.from_arrays({name: value.cpu().numpy().copy() for name, value in found.items()})
-        elif any(name.startswith(f"{prefix}head.") for name in state):  # a blend is fitted to one head
+        elif any(name.startswith("head.") for name in state):
             self.blend = None
-        super()._load_from_state_dict(state, prefix, *args)
+        return result
 
     def __getstate__(self) -> dict[str, Any]:
         remove_capture_hooks(self.encoder)
