@@ -41,7 +41,6 @@ E5, MARKS = "intfloat/e5-small-v2", {"evidence_col": "evidence"}
 RECIPES = {
     "contractnli": Recipe("contractnli", MINILM, 0),
     "contractnli-marks": Recipe("contractnli", MINILM, 0, data=MARKS),
-    "contractnli-trained": Recipe("contractnli", TINY_BERT, 3, data=MARKS),
     "cuad-minilm": Recipe("cuad", MINILM, 0),
     "sotu": Recipe("sotu", MINILM, 0),
     "polarity-minilm": Recipe("polarity", MINILM, 0),
