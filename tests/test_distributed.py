@@ -157,7 +157,7 @@ def test_split_docs_shares_the_chunks_of_a_document(arch):
 
 
 def settle(world, arch):
-    learn = make_learner(arch, make_df(100, 4, longest=9), {"bs": 2 // world}, token_budget=1024)
+    learn = make_learner(arch, make_df(100, 4, longest=9), {"bs": 2 // world}, token_budget=1024, words=False)
     with learn.distrib_ctx():
         learn.fine_tune(0)
     return {"weights": weights(learn.model), "epochs": len(learn.recorder.values)}
