@@ -113,7 +113,8 @@ class _Weighing:
 
 def fit_blend(learn: Learner, rows: TuningRows, encoder: EncoderScores, earlier: Blend | None) -> Blended:
     "The blend for `learn`. An `earlier` word scorer stays if it is better, as one from a larger table may be."
-    assert (likelihood := rows.likelihood) is not None
+    likelihood = rows.likelihood
+    assert likelihood is not None
     progress = (
         partial(with_progress, total=2, task="Fitting the word scorer") if learn.find_cb(ProgressCallback) else iter
     )

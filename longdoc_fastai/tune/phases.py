@@ -204,7 +204,8 @@ class FineTuning:
 
     def _has_gone_back(self, first: FirstPhase, now: Tensor) -> bool:
         learn, rows, then = self.learn, first.rows, first.scores["checked"]
-        assert (likelihood := rows.likelihood) is not None
+        likelihood = rows.likelihood
+        assert likelihood is not None
         if not first.keeps_weights or not has_got_worse(likelihood, then, now, rows.checked_y):
             return False
         if (weights := first.weights()) is None:  # the checkpoint's run did not keep them
