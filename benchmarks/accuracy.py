@@ -3,7 +3,7 @@
 import argparse
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from time import process_time
@@ -15,7 +15,7 @@ import torch
 from common import MINILM, TINY_BERT, read_set
 from rivals import ABSENT, per_chunk, rival_score, score, whole_document
 
-from longdoc_fastai import ChunkedTextDataLoaders, LongDocLearner, longdoc_learner, set_seed
+from longdoc_fastai import ChunkedTextDataLoaders, LongDocLearner, ResumeCallback, longdoc_learner, set_seed
 from longdoc_fastai.cli.sotu_demo import load_addresses
 from longdoc_fastai.data.target_blocks import target_of
 from longdoc_fastai.evaluate.metrics import usual_metrics
@@ -42,6 +42,10 @@ RECIPES = {
     "contractnli": Recipe("contractnli", MINILM, 0),
     "contractnli-marks": Recipe("contractnli", MINILM, 0, data=MARKS),
     "cuad-minilm": Recipe("cuad", MINILM, 0),
+    "cuad-trained": Recipe("cuad", MINILM, 1, data={"bs": 2}, learner={"backprop_frac": 0.125}),
+    "contractnli-trained": Recipe("contractnli", MINILM, 3, data=MARKS | {"bs": 2}, learner={"backprop_frac": 0.25}),
+    "contractnli-tiny": Recipe("contractnli", TINY_BERT, 3, data={"bs": 4}),
+    "contractnli-tiny-eighth": Recipe("contractnli", TINY_BERT, 3, data={"bs": 4}, learner={"backprop_frac": 0.125}),
     "sotu": Recipe("sotu", MINILM, 0),
     "polarity-minilm": Recipe("polarity", MINILM, 0),
     "polarity-tiny": Recipe("polarity", TINY_BERT, 3),
@@ -152,7 +156,9 @@ def run(folder: Path, recipe: Recipe, seed: int, known: dict[bytes, np.ndarray],
     learn = learner_for(folder, df, recipe, **{"max_chunks": 4} if options.start_only else {})
     if is_frozen:
         remember_vectors(learn, known)
-    with learn.no_bar(), learn.no_logging():
+    if options.resume:
+        learn.add_cb(ResumeCallback(options.resume / f"{options.name}-{seed}"))
+    with learn.no_bar(), nullcontext() if options.resume else learn.no_logging():
         start = process_time()
         learn.fit_one_cycle(recipe.epochs, recipe.lr) if recipe.lr else learn.fine_tune(recipe.epochs)
         found = {"CPU seconds": process_time() - start}
@@ -179,6 +185,7 @@ if __name__ == "__main__":
     parser.add_argument("--rivals", action="store_true", help="also score the models with no encoder")
     parser.add_argument("--vectors", type=Path, help="a folder that keeps a frozen encoder's vectors between runs")
     parser.add_argument("--save", type=Path, help="a folder for the trained models")
+    parser.add_argument("--resume", type=Path, help="a folder for checkpoints, from which a killed run goes on")
     options = parser.parse_args()
     with stored_vectors(options.vectors, RECIPES[options.name].arch) as known:
         for n_train in options.n_train:

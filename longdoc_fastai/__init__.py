@@ -14,9 +14,14 @@ from .former import FormerModules
 __version__ = "0.1.0"
 
 _FASTAI_MODULES = ("fastai.distributed", "fastai.text.all")
+# These need no torch, and asking for one imports none.
+_LIGHT_NAMES = {
+    "Sections": "text.chunks",
+    "strip_html": "text.html",
+    "read_document": "io.documents",
+    "Predictor": "inference.predictor",
+}
 _OWN_NAMES = {
-    "text.chunks": ("Sections",),
-    "text.html": ("strip_html",),
     "model.classifier": ("ChunkedClassifier",),
     "data.block": ("ChunkedTextBlock",),
     "data.dataloaders": ("ChunkedTextDataLoaders",),
@@ -25,7 +30,9 @@ _OWN_NAMES = {
     "evaluate.metrics": ("MicroF1",),
     "evaluate.sweep": ("memory_sweep", "plot_sweep"),
     "learner": ("LongDocLearner", "longdoc_learner"),
+    "lm_learner": ("longdoc_lm_learner",),
     "loading": ("load_longdoc",),
+    "estimator": ("LongDocClassifier",),
 }
 
 sys.meta_path.append(FormerModules())
@@ -41,6 +48,7 @@ def _public_names() -> dict[str, Any]:
     for submodule, own in _OWN_NAMES.items():
         module = import_module(f"{__name__}.{submodule}")
         names |= {name: getattr(module, name) for name in own}
+    names |= {name: __getattr__(name) for name in _LIGHT_NAMES}
     globals()["io"] = names["io"]  # fastai gives Python's module this name, and so must our star import
     return names
 
@@ -48,6 +56,8 @@ def _public_names() -> dict[str, Any]:
 def __getattr__(name: str) -> Any:
     if name == "__all__":
         return list(_public_names())
+    if name in _LIGHT_NAMES:
+        return getattr(import_module(f"{__name__}.{_LIGHT_NAMES[name]}"), name)
     if not name.startswith("_") and name in _public_names():
         return _public_names()[name]
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -34,20 +34,27 @@ FAMILIES = {
     "mpnet": _SIZES | {"pad_token_id": 1, "max_position_embeddings": 514},
     "modernbert": _SIZES | {"pad_token_id": 3, "local_attention": 8, "cls_token_id": 2, "sep_token_id": 0},
     "longformer": _SIZES | {"pad_token_id": 1, "attention_window": 8, "max_position_embeddings": 4098},
+    "gpt2": {"n_embd": WIDTH, "n_layer": 2, "n_head": 2, "n_positions": 512, "pad_token_id": None},
+    "llama": _SIZES | {"num_key_value_heads": 1, "max_position_embeddings": 512, "pad_token_id": None},
+    "t5": {"d_model": WIDTH, "d_kv": 16, "d_ff": 64, "num_layers": 2, "num_heads": 2},
 }
 
 
 def save_small_encoder(folder, family, **overrides):
     settings = {"pad_token_id": 0, "bos_token_id": None, "eos_token_id": None} | FAMILIES[family] | overrides
     specials = ["[UNK]", "[CLS]", "[SEP]"]
-    specials.insert(settings["pad_token_id"], "[PAD]")
+    if settings["pad_token_id"] is not None:
+        specials.insert(settings["pad_token_id"], "[PAD]")
     vocab = {word: i for i, word in enumerate([*specials, *FILLER, *CUES, ".", "[", "]", "<", ">"])}
     backend = Tokenizer(models.WordLevel(vocab, "[UNK]"))
     backend.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    template = {"gpt2": "$A", "llama": "[CLS] $A", "t5": "$A [SEP]"}.get(family, "[CLS] $A [SEP]")
     backend.post_processor = processors.TemplateProcessing(
-        "[CLS] $A [SEP]", special_tokens=[(token, vocab[token]) for token in ("[CLS]", "[SEP]")]
+        template, special_tokens=[(token, vocab[token]) for token in ("[CLS]", "[SEP]")]
     )
-    roles = {f"{token[1:-1].lower()}_token": token for token in specials}
+    roles = {f"{token[1:-1].lower()}_token": token for token in specials} | (
+        {"padding_side": "left"} if family == "llama" else {}
+    )
     PreTrainedTokenizerFast(tokenizer_object=backend, **roles).save_pretrained(folder)
     torch.manual_seed(0)
     AutoModel.from_config(AutoConfig.for_model(family, vocab_size=len(vocab), **settings)).save_pretrained(folder)
@@ -69,7 +76,7 @@ def make_df(n_train=12, n_valid=6, longest=70, n_classes=2):
 
 
 def no_dropout(arch):
-    return {name: 0.0 for name in AutoConfig.from_pretrained(arch).to_dict() if "dropout" in name}
+    return {name: 0.0 for name in AutoConfig.from_pretrained(arch).to_dict() if "dropout" in name or "pdrop" in name}
 
 
 def quiet(learn):

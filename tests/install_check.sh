@@ -35,6 +35,15 @@ learn.export()
 assert load_learner("export.pkl").predict_df(df).prediction.equals(df.label)
 PYTHON
 
+# Only what an exported model needs, as docs/deploy.md has it.
+"$uv" venv -q --python "$checkout/.venv/bin/python" light
+"$uv" pip install -q --python light --compile-bytecode -r "$checkout/requirements-predict.txt"
+"$uv" pip install -q --python light --no-deps dist/*.whl
+size=$(du -sm --apparent-size light | cut -f1)
+echo "The light install takes $size MB."
+test "$size" -lt 400
+light/bin/longdoc predict "$checkout/tests/saved/onnx-1/export" data.csv --out answers.xlsx --evidence --review 0.5
+
 install "git+file://$checkout"
 env/bin/longdoc train data.csv --out model --arch google/bert_uncased_L-2_H-128_A-2 --epochs 1 2>&1 | tail -n 20
 env/bin/longdoc predict model data.csv --out predictions.csv

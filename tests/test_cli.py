@@ -66,7 +66,7 @@ def test_train_gives_the_model_of_the_python_api(arch):
     learn.fine_tune(2, 1e-3, freeze_epochs=1)
     assert torch.equal(weights(load_longdoc("model").model), weights(learn.model))
     assert result.stdout == "" and "accuracy" in result.stderr
-    assert {Path(name).suffix for name in os.listdir("model")} == {".json", ".safetensors"}
+    assert {Path(name).suffix for name in os.listdir("model")} == {".json", ".safetensors", ".html"}
     assert len(longdoc("predict", "model", "data.xlsx").stdout.splitlines()) == 19
 
 
@@ -207,7 +207,7 @@ def test_plan_and_explain(arch, model):
         ("predict theirs data.csv", "no saved model"),
         ("predict MODEL data.csv --out data.csv", "is the input"),
         ("predict MODEL data.csv --out theirs", "is a folder"),
-        ("predict MODEL data.csv --out new.xlsx", "End its name in"),
+        ("predict MODEL data.csv --out new.doc", "End its name in"),
         ("predict MODEL data.csv --id-col key", "no column 'key'"),
         ("explain MODEL data.csv --label pink", "no label 'pink'"),
     ],

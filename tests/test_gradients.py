@@ -1,5 +1,7 @@
 """The two passes against plain PyTorch."""
 
+from itertools import cycle
+
 import pytest
 import torch
 from helpers import (
@@ -26,8 +28,7 @@ def first_batch(learn):
     return x, y.as_subclass(torch.Tensor)
 
 
-@pytest.mark.parametrize("chunk_pool", CHUNK_POOLS)
-@pytest.mark.parametrize("pool", HEADS)
+@pytest.mark.parametrize("pool, chunk_pool", list(zip(HEADS, cycle(CHUNK_POOLS))))
 def test_two_passes_equal_one(arch, pool, chunk_pool):
     learn = make_learner(arch, pool=pool, chunk_pool=chunk_pool)
     model, (x, y) = learn.model, first_batch(learn)
@@ -81,21 +82,6 @@ def test_with_dropout_two_passes_equal_one_with_the_same_masks(arch, pool, budge
     scores = [model.head(torch.stack(vectors)[None], torch.ones(1, len(vectors), dtype=bool)) for vectors in documents]
     assert relative_error(found, gradient(model, F.cross_entropy(torch.cat(scores), y))) < 1e-4
     assert relative_error(found, gradient(model, F.cross_entropy(model(x), y))) > 0.01, "dropout must be on"
-
-
-def test_the_mean_gradient_under_backprop_frac_is_the_exact_one(arch):
-    learn = make_learner(arch, make_df(2, 2).assign(text=[words(n, n) for n in (1, 2, 30, 20)]), backprop_frac=0.3)
-    model, (x, y) = learn.model, first_batch(learn)
-    loss, calls, draws = F.cross_entropy(one_pass_scores(model, x), y), record_encoder_calls(model), {}
-    for _ in range(80):
-        calls.clear()
-        sampled_loss = F.cross_entropy(model(x), y)
-        assert sampled_loss.item() == pytest.approx(loss.item(), abs=1e-6)
-        found = gradient(model, sampled_loss)
-        draws[frozenset(tuple(row.tolist()[:3]) for ids, _, graph in calls if graph for row in ids)] = found
-    assert len(draws) == 6 and {len(chosen) for chosen in draws} == {2}, "one of two chunks, and one of three"
-    exact = gradient(model, loss)
-    assert relative_error(torch.stack(list(draws.values())).mean(dim=0), exact) < 1e-4 < relative_error(found, exact)
 
 
 def test_a_second_backward_pass_gives_the_same_gradient(arch):

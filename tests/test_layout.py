@@ -23,8 +23,11 @@ PARTS = [
     "train",
     "evaluate",
     "tune",
+    "ship",
     "learner",
+    "lm_learner",
     "loading",
+    "estimator",
     "cli",
     "former",
 ]
@@ -66,6 +69,7 @@ def test_several_ranks_know_nothing_of_text():
 def test_the_light_parts_import_no_torch_and_the_model_no_fastai():
     modules = sorted(map(module_of, NOTEBOOKS))
     light = [name for name in modules if re.match(r"(utils|text|words|io|targets)\.|inference\.(?!torch)", name)]
+    light += ["cli.predicting", "cli.app"]
     with_torch = [name for name in modules if re.match(r"model\.|inference\.", name)]
     show = "print(sorted({'torch', 'fastai'} & set(sys.modules)))"
     lines = ["import sys", *(f"import longdoc_fastai.{name}" for name in light), show]

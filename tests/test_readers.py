@@ -16,9 +16,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from longdoc_fastai import ChunkedTextDataLoaders, strip_html
+from longdoc_fastai.io.documents import read_document
 from longdoc_fastai.io.headers import Table
 from longdoc_fastai.io.tables import read_table
-from longdoc_fastai.io.text_files import read_document
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(empty text|Windows-1252)")
 

@@ -4,12 +4,13 @@
 
 # %% auto #0
 __all__ = ['split_rows', 'stratified', 'with_every_label_in_training', 'describe_split', 'saved_split_of', 'is_training_data',
-           'warn_of_seen_rows', 'by_reference', 'as_frame', 'as_series', 'read_texts', 'read_text']
+           'warn_of_seen_rows', 'by_reference', 'as_frame', 'read_texts', 'read_text']
 
 # %% ../../nbs/data/04_rows.ipynb #ab971283
 import warnings
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from hashlib import blake2b
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,8 +22,10 @@ from fasttransform import compose_tfms
 from pandas.api.extensions import ExtensionArray, ExtensionDtype
 
 from .block import columns_of, documents_of, text_input
+from ..io.documents import read_document
+from ..io.inputs import as_series, check_documents, text_column
 from ..io.tables import dataset_frame, find_column
-from ..text.chunks import Sections, check_texts
+from ..text.chunks import Sections
 from ..text.token_cache import as_keys, text_key
 from ..utils.errors import name_rows
 
@@ -211,34 +214,14 @@ def as_frame(table: Any) -> pd.DataFrame:
     return df
 
 
-def as_series(texts: Any) -> pd.Series | pd.DataFrame:
-    "`texts` as a Series of documents, or as a DataFrame if they are a table."
-    if hasattr(texts, "to_pandas"):
-        texts = texts.to_pandas()
-    if isinstance(texts, pd.Series | pd.DataFrame):
-        return texts
-    if isinstance(texts, str | bytes | Sections) or not isinstance(texts, Iterable):
-        texts = [texts]
-    if isinstance(texts, Mapping):
-        is_table = any(pd.api.types.is_list_like(value) for value in texts.values())
-        return pd.DataFrame(dict(texts), dtype=object) if is_table else pd.Series(dict(texts), dtype=object)
-    if isinstance(texts, np.ndarray) and texts.ndim != 1:
-        return pd.DataFrame(texts) if texts.ndim else as_series(texts.item())
-    texts = list(texts)
-    if texts and all(isinstance(record, Mapping) for record in texts):
-        return pd.DataFrame(texts, dtype=object)
-    return pd.Series(texts, dtype=object)
-
-
 def read_texts(learn: Learner, source: Any, text_col: Hashable | None = None) -> pd.Series:
-    "The documents in `source`, as they reach the block of `learn`."
+    "The documents in `source`, as they reach the block of `learn`. Files are not read yet."
     items, (transform, rows) = as_series(source), text_input(learn.dls.valid_ds)
     if isinstance(items, pd.DataFrame):
         wanted = columns_of(rows)
         has_training_columns = rows.types[0] is pd.Series and set(wanted) <= set(items.columns)
         if text_col is not None or not has_training_columns:
-            fallback = items.columns[0] if items.shape[1] == 1 else [*wanted, "text"][0]
-            items = items[find_column(items, fallback if text_col is None else text_col, "text_col")]
+            items = text_column(items, text_col, [*wanted, "text"][0])
     if not len(items):
         return pd.Series(index=items.index, dtype=object)
     texts: Any = items
@@ -248,12 +231,14 @@ def read_texts(learn: Learner, source: Any, text_col: Hashable | None = None) ->
         getters = rows.tfms.fs[rows.infer_idx(items.iloc[0]) : rows.tfms.fs.index(transform)]
         read = [compose_tfms(items.iloc[i], getters, split_idx=1) for i in range(len(items))]
         texts = pd.Series(read, items.index, dtype=object)
-    check_texts(texts, texts.index.tolist(), transform.chunker.max_chars)
+    check_documents(texts, transform.chunker.max_chars)
     return texts
 
 
 def read_text(learn: Learner, item: Any) -> str | Sections:
     "`read_texts` for one document, or for one row of a table."
-    return read_texts(
-        learn, item.to_frame().T if isinstance(item, pd.Series) else pd.Series([item], dtype=object)
-    ).iloc[0]
+    if isinstance(item, Path) and item.is_dir():
+        raise IsADirectoryError(f"{item} is a folder, and this takes one document. Use predict_df for several.")
+    items = item.to_frame().T if isinstance(item, pd.Series) else pd.Series([item], dtype=object)
+    text = read_texts(learn, items).iloc[0]
+    return read_document(text, max_chars=learn.chunker.max_chars) if isinstance(text, Path) else text

@@ -77,7 +77,7 @@ class ShardedDL(DistributedDL):
     ) -> None:
         super().__init__(dl, ranks.rank, ranks.world)
         self.ranks, self.costs, self.device = ranks, costs, ranks.device
-        self.has_streams = isinstance(dl, LMDataLoader)
+        self.has_streams = isinstance(dl, LMDataLoader) or getattr(dl, "scores_tokens", False)
         if dl.bs is None or not dl.indexed:
             raise ValueError("To share batches among ranks, a loader needs a batch size and a data set with indices.")
         self.global_bs = dl.bs if whole or self.has_streams else dl.bs * ranks.world
@@ -105,7 +105,7 @@ class ShardedDL(DistributedDL):
     def get_idxs(self) -> list[int]:
         with self._as_one_process():
             order = self.ranks.from_first("draw an order", lambda: [int(i) for i in self.dl.get_idxs()])
-        if self.has_streams:  # this loader shuffles its texts, not its indices
+        if isinstance(self.dl, LMDataLoader):  # this loader shuffles its texts, not its indices
             self.dl.items.idxs[:] = self.ranks.from_first("draw an order", lambda: self.dl.items.idxs)
             self.dl.make_chunks()
         self.steps = plan_steps(order, self.global_bs, self.n_shares, self.drop_last, self.costs)

@@ -8,6 +8,7 @@ __all__ = ['escaped', 'strongest', 'explanation_html', 'whole_page', 'Explanatio
 # %% ../../nbs/evaluate/02_explanation.ipynb #2bd5b88c
 import html
 import re
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -103,6 +104,7 @@ def explanation_html(
     shown, passages = strongest(chunks), []
     for number, row in enumerate(shown.to_dict("records"), start=1):
         place = f"section {row['section']}, " * (len(sections) > 1) + f"characters {row['start']:,} to {row['end']:,}"
+        place = f"page {row['page']:,}, {place}" if "page" in row else place
         passages.append(_passage(number, sections[row["section"]], row["start"], row["end"], row["score"], place))
     return (
         # The classes keep Jupyter from reading dollar signs as mathematics.
@@ -131,7 +133,7 @@ def whole_page(title: str, body: str) -> str:
 class Explanation:
     "The effect of each chunk of one document on one label. It displays itself."
 
-    #: `start`, `end`, `text` and `score`, highest score first; for `Sections` also `section`. The index is the order.
+    #: `start`, `end`, `text` and `score`, highest first; perhaps `page` or `section`. The index is the order.
     chunks: pd.DataFrame
     text: str | Sections  # What the offsets point into: the original, unless `is_cleaned`
     is_cleaned: bool  # Whether `clean` or a getter rewrote the original
@@ -158,7 +160,11 @@ class Explanation:
 
     def __repr__(self) -> str:
         rows = strongest(self.chunks).to_dict("records")
-        lines = (f"{row['score']:+9.3g}  {row['start']:,} to {row['end']:,}: {_start_of(row['text'])}" for row in rows)
+        pages = [f"page {row['page']:,}, " if "page" in row else "" for row in rows]
+        lines = (
+            f"{row['score']:+9.3g}  {page}{row['start']:,} to {row['end']:,}: {_start_of(row['text'])}"
+            for page, row in zip(pages, rows, strict=True)
+        )
         return "\n".join([self._heading, self._note, *lines])
 
     def _repr_html_(self) -> str:
@@ -182,6 +188,10 @@ def explain_document(learn: Learner, item: Any, label: Any = None) -> Explanatio
     text = read_text(learn, item)
     found, has_sections = learn.pipeline.evidence(text, label), isinstance(text, Sections)
     chunks = found.chunks[["start", "end", "text", "score"] + ["section"] * has_sections]
+    if any("\f" in section for section in found.cleaned.texts):
+        places = zip(found.chunks.section, found.chunks.start, strict=True)
+        breaks = [[match.start() for match in re.finditer("\f", section)] for section in found.cleaned.texts]
+        chunks = chunks.assign(page=[bisect_left(breaks[section], start) + 1 for section, start in places])
     return Explanation(
         chunks.sort_values("score", ascending=False, kind="stable"),
         text=found.cleaned if has_sections else found.cleaned.texts[0],

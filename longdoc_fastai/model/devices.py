@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MB', 'parse_size', 'container_headroom', 'rank_device', 'select_rank_gpu', 'gpu_module', 'release_cache',
            'free_bytes', 'used_bytes', 'device_name', 'PeakMemory', 'make_resident', 'synchronize', 'send', 'on_host',
-           'forget_original']
+           'cpu_copy', 'forget_original']
 
 # %% ../../nbs/model/00_devices.ipynb #662de605
 import gc
@@ -16,6 +16,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import suppress
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -184,6 +185,13 @@ def on_host(tensor: Tensor) -> Tensor:
         return tensor
     state, original = _originals.get(tensor.untyped_storage(), (None, None))
     return original if original is not None and state == _state(tensor) else tensor.cpu()
+
+
+def cpu_copy(module: Any) -> Any:
+    "A deep copy of `module` on the CPU, which takes no more memory on its own device."
+    copies: dict[int, Any] = {id(one): one.to("cpu", copy=True) for one in module.buffers()}
+    copies |= {id(one): torch.nn.Parameter(one.detach().to("cpu", copy=True)) for one in module.parameters()}
+    return deepcopy(module, copies)
 
 
 def forget_original(tensor: Tensor) -> None:

@@ -83,6 +83,10 @@ class Target:
         by_spelling = [i for i, label in enumerate(self.labels) if as_text(label) == as_text(name)]
         return by_spelling or (self.outputs_for(None) if self.labels_compete and name in self.columns else [])
 
+    def subject_of(self, output: int) -> tuple[Any, Any]:
+        "The label of an output; or its question, and then also its answer."
+        return self.names[output], None
+
     def outputs_in(self, encoded: np.ndarray) -> list[int]:
         "The outputs that a row has, from its target as the model gets it."
         return np.flatnonzero(encoded).tolist() if self.has_threshold else encoded[encoded >= 0].tolist()
@@ -147,6 +151,26 @@ class Target:
         "The columns of `predict_df`."
         probabilities = {f"p_{label}": outputs[:, i] for i, label in enumerate(self.labels)}
         return {"prediction": self.answers(outputs, decoded)} | probabilities
+
+    def activate(self, scores: np.ndarray) -> np.ndarray:
+        "What the target's usual loss makes of `scores`: probabilities, or the numbers themselves."
+        outputs = np.exp(-np.logaddexp(0, -scores)) if self.has_threshold else scores.copy()
+        for group in self.groups:
+            outputs[:, group] = np.exp(scores[:, group] - np.logaddexp.reduce(scores[:, group], axis=1, keepdims=True))
+        return outputs
+
+    def decode(self, outputs: np.ndarray, threshold: Any) -> np.ndarray:
+        "What that loss decodes `outputs` to."
+        if not self.groups:
+            return outputs > np.asarray(threshold, np.float32) if self.has_threshold else outputs
+        best = np.stack([group.start + outputs[:, group].argmax(axis=1) for group in self.groups], axis=1)
+        return best if self.choices else best[:, 0]
+
+    def confidences(self, outputs: np.ndarray, decoded: np.ndarray) -> np.ndarray:
+        "`[documents, answers]`: the probability of each answer. With several labels, each yes and each no is one."
+        if self.has_threshold:
+            return np.where(decoded, outputs, 1 - outputs)
+        return np.take_along_axis(outputs, decoded.astype(int).reshape(len(outputs), len(self.groups)), axis=1)
 
     def example(self) -> Any:
         "An answer of the right type."
@@ -334,6 +358,9 @@ class Questions(Target):
     def pairs(self) -> list[tuple[Any, Any]]:
         "The question and the answer of each output."
         return [(column, answer) for column, some in zip(self.columns, self.choices, strict=True) for answer in some]
+
+    def subject_of(self, output: int) -> tuple[Any, Any]:
+        return self.pairs[output]
 
     @property
     def absent_outputs(self) -> tuple[int, ...]:

@@ -287,7 +287,7 @@ def check_texts(texts: Iterable[Any], names: Sequence[Any], max_chars: int, colu
     deque(checked_texts(texts, names, max_chars, column), maxlen=0)
 
 
-_READ_THE_FILES = "Read the files first, as with `[Path(name).read_text() for name in names]`, or use from_folder."
+_READ_THE_FILES = "To train on files use from_files, and to predict them pass each as a Path."
 
 
 def _not_a_text(value: Any, where: str) -> Exception:

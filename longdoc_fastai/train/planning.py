@@ -92,7 +92,7 @@ def _work(lengths: Sequence[int], budget: int, backprop_frac: float = 1, on_cpu:
     replayed, kept = (
         sum(batch.n_tokens for batch in batches) for batches in plan_micro_batches(chosen, budget, on_cpu)
     )
-    return replayed + kept, replayed + sum(lengths) - sum(chosen)
+    return replayed + kept, replayed if backprop_frac == 1 else sum(lengths)
 
 
 def _batches_of(dl: Any) -> list[list[Document]]:

@@ -53,6 +53,8 @@ def texts_fingerprint(dl: DataLoader) -> bytes:
 
 def labels_fingerprint(dl: DataLoader) -> bytes:
     "A hash of all targets, as the model gets them."
+    if len(dl.dataset.tls) < 2:
+        return fingerprint(None)
     rows, known = dl.dataset.tls[-1], {}
     transform = target_transform(dl.dataset)
     if transform is None:
@@ -86,6 +88,22 @@ def _loss_weights(loss: Any) -> list[Any]:
     return [getattr(inner, name, None) for name in ("weight", "pos_weight", "label_smoothing", "gamma", "eps")]
 
 
+def _classifier_settings(learn: Learner) -> dict[str, Any]:
+    model = learn.model
+    return {
+        "vocab": list(map(str, learn.target.labels)),
+        "absent": model.absent,
+        "descriptions": fingerprint(sorted(map(repr, learn.descriptions.items()))),
+        "marked passages": fingerprint(repr(marks_of(learn.dls.train_ds))),
+        "pool": type(model.head).__name__,
+        "head": type(unscaled(model.head)).__name__,  # for a regression, "pool" is only the scale around it
+        "chunk_pool": type(model.chunk_pool).__name__,
+        "prompt": list(model.prompt.ids),
+        "backprop_frac": model.backprop_frac,
+        "cache_vectors": model.vector_cache is not None,
+    }
+
+
 def fit_settings(learn: Learner) -> dict[str, Any]:
     "All that decides the course of the fit which `learn` is starting."
     model, train, chunker = learn.model, learn.dls.train, learn.chunker
@@ -93,19 +111,12 @@ def fit_settings(learn: Learner) -> dict[str, Any]:
     optimizer, config = getattr(learn.opt_func, "func", learn.opt_func), model.encoder.config.to_dict()
     settings = chunker.settings | dict(_data_facts(learn))
     del settings["max_chars"]
+    settings |= _classifier_settings(learn) if learn.sees_labels else {}
+    settings |= model.adapter.settings if model.adapter else {}
     settings |= {
-        "vocab": list(map(str, learn.target.labels)),
-        "absent": model.absent,
-        "descriptions": fingerprint(sorted(map(repr, learn.descriptions.items()))),
-        "marked passages": fingerprint(repr(marks_of(learn.dls.train_ds))),
         "arch": chunker.arch.replace("\\", "/").split("/")[-1],
-        "pool": type(model.head).__name__,
-        "head": type(unscaled(model.head)).__name__,  # for a regression, "pool" is only the scale around it
-        "chunk_pool": type(model.chunk_pool).__name__,
         "model's shapes": fingerprint([tuple(parameter.shape) for parameter in model.parameters()]),
         **{name: value for name, value in config.items() if "dropout" in name},
-        "backprop_frac": model.backprop_frac,
-        "cache_vectors": model.vector_cache is not None,
         "bs": train.bs,
         "shuffle": train.shuffle,
         "drop_last": train.drop_last,
@@ -187,7 +198,7 @@ def get_counters(learn: Learner) -> dict[str, Any]:
 
 def set_counters(learn: Learner, counters: Mapping[str, Any]) -> None:
     "Go back to a state from `get_counters`."
-    follows_fit = learn.has_fitted_threshold
+    follows_fit = learn.sees_labels and learn.has_fitted_threshold
     for name, (owner, _) in _counters(learn).items():
         vars(owner).update(counters.get(name, {}))
     if follows_fit and learn.fit_threshold.fitted is not None:
@@ -205,8 +216,8 @@ def get_training(learn: Learner) -> dict[str, Any]:
         "gradients": [to_builtin(parameter.grad) for parameter in learn.model.parameters()],
         "optimizer": to_builtin(learn.opt.state_dict()),
         "loss_scale": scaler.state_dict() if scaler else None,
-        "token_budget": learn.model.token_budget,
-        "first_phase": learn.first_phase.state() if learn.first_phase else None,
+        "token_budget": learn.model.token_budget if learn.sees_labels else None,
+        "first_phase": learn.first_phase.state() if learn.sees_labels and learn.first_phase else None,
     }
 
 
@@ -221,6 +232,8 @@ def set_training(learn: Learner, state: Mapping[str, Any]) -> None:
     learn.opt.load_state_dict(optimizer)
     if state["loss_scale"] and getattr(learn, "scaler", None):
         learn.scaler.load_state_dict(state["loss_scale"])
+    if not learn.sees_labels:
+        return
     learn.model.token_budget = state["token_budget"]
     if learn.first_phase:
         learn.first_phase.set_state(state.get("first_phase"))

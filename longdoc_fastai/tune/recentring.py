@@ -28,7 +28,8 @@ def recentre(learn: Learner, rows: TuningRows, checked: Tensor) -> Tensor:
     bias, likelihood = output_bias(learn.model.head), rows.likelihood
     if bias is None or likelihood is None or not checked.isfinite().all():
         return checked
-    sample = sample_rows(len(rows.y), 256)
+    chunks_each = sum(len(learn.chunker.kept_spans(document)) for document in rows.train) / len(rows.y)
+    sample = sample_rows(len(rows.y), min(max(round(8192 / chunks_each), 64), 256))
     scores = likelihood.standard(head_scores(learn, [rows.train[row] for row in sample]))
 
     def find_shift() -> Tensor:

@@ -10,8 +10,6 @@ from collections.abc import Iterable, Iterator
 from time import monotonic
 from typing import TypeVar
 
-from fastprogress.fastprogress import progress_bar
-
 T = TypeVar("T")
 
 # %% ../../nbs/utils/02_progress.ipynb #a60585fe
@@ -21,6 +19,8 @@ def with_progress(items: Iterable[T], total: int, task: str, after_seconds: floa
     for done, item in enumerate(waiting, start=1):
         yield item
         if done < total and monotonic() - start > after_seconds:
+            from fastprogress.fastprogress import progress_bar  # here, because it takes a second
+
             bar = progress_bar(waiting, total=total - done, leave=False)
             bar.comment = task
             yield from bar

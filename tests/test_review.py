@@ -1,0 +1,117 @@
+"""`review=` and `evidence_df`: which answers to check, and where they are said."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import CUES, make_quick_learner, record_encoder_calls, words
+from hypothesis import given
+from hypothesis import strategies as st
+from targets import KINDS, noisy_df, trained
+
+from longdoc_fastai import Sections, load_learner, load_longdoc
+from longdoc_fastai.inference.review import confidence_cut
+from longdoc_fastai.text.sentences import sentences_around
+
+TEST = noisy_df(300, seed=1)
+
+
+@pytest.mark.parametrize("n_rows", [60, 200, 2000])
+def test_the_cut_allows_for_how_few_the_rows_are(n_rows):
+    """Confidences are uniform from 0.8 to 1 and true, so above a cut the share that is right is known."""
+    rng = np.random.default_rng(0)
+    draws = rng.uniform(0.8, 1, (200, n_rows))
+    cuts = np.array([confidence_cut(sure, rng.random(n_rows) < sure, 0.95)[0] for sure in draws])
+    assert np.mean((cuts + 1) / 2 < 0.95) < 0.1 and (n_rows < 2000 or np.median(cuts) < 0.93)
+
+
+def test_the_promise_holds_on_new_rows_and_is_saved(arch):
+    learn = trained(arch, "single")
+    table = learn.predict_df(TEST, review=0.8)
+    assert table.columns.tolist() == [*learn.predict_df(TEST[:1]).columns, "confidence", "needs_review"]
+    is_right = table.prediction == TEST.label
+    assert 0.05 < table.needs_review.mean() < 0.8 and is_right[~table.needs_review].mean() >= 0.8
+    assert table.confidence[table.needs_review].max() < table.confidence[~table.needs_review].min()
+    learn.save_pretrained("model")
+    learn.export("model.pkl")
+    for again in (load_longdoc("model"), load_learner("model.pkl")):
+        pd.testing.assert_frame_equal(again.predict_df(TEST, review=0.8), table, atol=1e-5)
+
+
+def test_with_several_answers_each_has_its_mark(arch):
+    table = trained(arch, "multi").predict_df(TEST, review=0.8)
+    is_right = [set(found) == set(true.split(";")) for found, true in zip(table.prediction, TEST.tags, strict=True)]
+    assert table.needs_review.tolist() == list(map(bool, table.labels_to_review)) and not table.needs_review.all()
+    assert np.mean(is_right, where=~table.needs_review.to_numpy()) >= 0.8
+    table = trained(arch, "questions").predict_df(TEST, review=0.9)
+    assert table.needs_review.equals(table.needs_review_label | table.needs_review_shade)
+    assert table.needs_review_label.mean() > table.needs_review_shade.mean()
+
+
+def test_what_the_rows_cannot_support_is_marked_and_explained(arch):
+    learn = trained(arch, "single")
+    with pytest.warns(UserWarning, match="120 validation rows support at most 0.[89]"):
+        assert learn.predict_df(TEST[:9], review=0.999).needs_review.all()
+    learn.save_pretrained("model", with_validation=False)
+    with pytest.warns(UserWarning, match="no validation rows"):
+        assert load_longdoc("model").predict_df(TEST[:9], review=0.5).needs_review.all()
+    assert learn.predict_df([], review=0.8).columns[-1] == "needs_review"
+    for one, share in ((learn, 95), (learn, True), (trained(arch, "regression"), 0.9)):
+        with pytest.raises(ValueError, match="review"):
+            one.predict_df("red", review=share)
+
+
+@pytest.mark.filterwarnings("ignore:.*document.s. are")
+def test_an_unfamiliar_document_is_marked_however_sure_the_model_is(arch):
+    strange = [
+        "w1 red w2 . " + " ".join(f"w{10 + i % 30}" for i in range(40)),
+        "w1 red w2 " + "qq zz " * 30,
+        "",
+        "w1 red " * 50,
+    ]
+    table = trained(arch, "single").predict_df([*strange, "w1 red w2 . w3 w4 w5 w1 w2 ."], review=0.6)
+    assert table.needs_review.tolist() == [True] * 4 + [False] and (table.confidence[:4] == 0).all()
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_evidence_is_the_sentence_behind_each_answer_from_one_pass(arch, kind):
+    learn, df = trained(arch, kind), TEST[:20].rename(index=lambda i: f"doc{i}")
+    df = df.assign(text=df.text.str.replace(" . ", " .\f"))
+    calls = record_encoder_calls(learn.model)
+    found = learn.evidence_df(df)
+    n_read, table = sum(len(ids) for ids, _, _ in calls), learn.predict_df(df)
+    learn.model.encoder._forward_pre_hooks.clear()
+    assert n_read <= table.n_chunks.sum() + 1
+    assert found.columns.tolist() == ["document", "label", "probability", "page", "start", "end", "passage", "score"]
+    for row in found.itertuples():
+        text, answers = df.text[row.document], table.loc[row.document]
+        assert row.passage == text[row.start : row.end] and row.page == text[: row.start].count("\f") + 1
+        assert row.passage.endswith(".") and text[: row.start][-1:] in ("", "\f")
+        label = (row.label, answers[f"prediction_{row.label}"]) if kind == "questions" else row.label
+        assert row.score == pytest.approx(learn.explain(text, label).chunks.score.iloc[0], abs=1e-4)
+        if kind != "regression":
+            assert row.probability == pytest.approx(answers[f"p_{'_'.join(np.atleast_1d(label))}"], abs=1e-5)
+    if kind == "questions":
+        assert len(found) == 20 + (table.prediction_shade != "none").sum()
+    elif kind != "regression":
+        assert found.label.tolist() == table.prediction.explode().dropna().tolist()
+        assert np.mean([row.passage == f"w1 {row.label} w2 ." for row in found.itertuples()]) > 0.8
+
+
+def test_a_long_document_sections_and_several_passages(arch):
+    learn = trained(arch, "single")
+    filler = " ".join(f"{words(5, seed)} ." for seed in range(300))
+    text = f"{filler} w1 red w2 . {filler} w3 red w2 . {filler}"
+    found = learn.evidence_df(text, top=3).sort_values("start")
+    assert len(found) == 3 and (found.start[1:].to_numpy() >= found.end[:-1].to_numpy()).all()
+    assert found.score.max() == pytest.approx(learn.explain(text).chunks.score.max(), abs=1e-4)
+    row = learn.evidence_df(Sections(["w1 w2 w3 .", f"w4 w5 . w1 {CUES[1]} w2 ."])).iloc[0]
+    assert (row.section, row.passage) == (1, "w1 green w2 .")
+    assert len(make_quick_learner(arch).evidence_df(["red", "green"], top=2)) == 2 and learn.evidence_df([]).empty
+
+
+@given(st.text("aB .\n\f;", max_size=60), st.integers(0, 60), st.integers(1, 20))
+def test_sentences_cover_their_chunk_and_cut_no_word(text, start, length):
+    end = min(start + length, len(text))
+    spans = sentences_around(text, start, end) if start < end else []
+    assert all(any(a <= i < b for a, b in spans) for i in range(start, end) if not text[i].isspace())
+    assert all(not text[a - 1 : a].strip() and not text[b : b + 1].strip() for a, b in spans)

@@ -1,0 +1,136 @@
+"""From a folder of PDF and Word files to a workbook and back, with the command line alone."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+from helpers import CUES, TINY_BERT, weights
+from office import CLAUSES, SCAN, write_contracts, write_pdf
+from openpyxl import load_workbook
+from openpyxl.utils.escape import unescape
+from targets import KINDS, noisy_df, trained
+from test_cli import longdoc, small
+
+from longdoc_fastai import load_longdoc
+from longdoc_fastai.cli import learners
+
+
+def as_a_user(*arguments, exit_code=0):
+    run = subprocess.run([sys.executable, "-m", "longdoc_fastai.cli", *arguments], capture_output=True, text=True)
+    assert run.returncode == exit_code and "Traceback" not in run.stderr, run.stderr
+    return run
+
+
+def test_the_whole_job():
+    labels = write_contracts("contracts", 48)
+    labels.assign(file=labels.file.str.upper().str[:4]).to_excel("labels.xlsx", index=False)
+    run = as_a_user(
+        "train", "labels.xlsx", "--folder", "contracts", "--out", "model", "--arch", TINY_BERT, "--epochs", "0"
+    )
+    assert "macro_f1" in run.stderr and "Confusion matrix" in Path("model/report.html").read_text()
+
+    new = write_contracts("new", 18, first=100).set_index("file")
+    write_pdf("new/scan.pdf", [SCAN])
+    run = as_a_user("predict", "model", "new", "--out", "answers.xlsx", "--evidence", "--review", "0.7", exit_code=1)
+    answers, passages = pd.read_excel("answers.xlsx", sheet_name=None, index_col=0).values()
+    assert "scan.pdf" in run.stderr and answers.index[0] == "scan.pdf" and "OCR" in answers.error.iloc[0]
+    assert answers.label[1:].to_dict() == new.label.to_dict() == answers.prediction[1:].to_dict()
+    assert answers.needs_review.is_monotonic_decreasing and not answers.needs_review.all()
+    assert (
+        passages.passage.to_dict() == new.label.map(CLAUSES).to_dict() and passages.page.to_dict() == new.page.to_dict()
+    )
+
+    book = load_workbook("answers.xlsx")
+    assert all(
+        sheet.freeze_panes and sheet.auto_filter.ref and sheet.column_dimensions["A"].width > 10 for sheet in book
+    )
+    for row in range(3, 9):
+        book["Answers"].cell(row, 2).value = "other"
+    book.save("answers.xlsx")
+    result = longdoc("train", "answers.xlsx", "--folder", "new", "--from", "model", "--out", "next", "--epochs", 0)
+    assert "new head" in result.stderr and load_longdoc("next").target.labels == ["lease", "loan", "other"]
+    new.to_csv("truth.csv")
+    result = longdoc("evaluate", "model", "truth.csv", "--folder", "new", "--out", "test.html")
+    assert result.stdout.splitlines()[1].split()[:2] == ["accuracy", "1.0"] and Path("test.html").exists()
+
+
+@pytest.mark.parametrize("source", ["in", "new.csv"])
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_first_sheet_is_a_table_of_labels(arch, kind, source):
+    (learn := trained(arch, kind)).save_pretrained("model")
+    (df := noisy_df(30, seed=1).assign(id=[f"{i:03}.txt" for i in range(30)])).to_csv("new.csv")
+    Path("in").mkdir()
+    for row in df.itertuples():
+        Path("in", row.id).write_text(row.text)
+    longdoc(
+        "predict", "model", source, "--out", "answers.xlsx", "--top", 2, *["--review", 0.8] * (kind != "regression")
+    )
+    folder = {"folder": Path("in")} if source == "in" else {}
+    found = load_longdoc("model").evaluate("answers.xlsx", **folder).summary.iloc[0]
+    assert found == pytest.approx(float(kind != "regression"), abs=1e-5)
+    again = learners.make_learner(Path("answers.xlsx"), start=Path("model"), **folder)
+    assert again.target == learn.target and torch.equal(weights(again.model), weights(learn.model))
+
+
+@pytest.mark.filterwarnings("ignore:.*document.s. are")
+def test_text_stays_text_in_the_workbook(arch):
+    texts = ["=1+1", "@A1", "#N/A", "007", "a\x01b\x0c_x0041_ \ud83d", "<b>&amp;"]
+    trained(arch, "single").save_pretrained("model")
+    Path("new.jsonl").write_text("".join(json.dumps({"id": i, "text": text}) + "\n" for i, text in enumerate(texts)))
+    longdoc("predict", "model", "new.jsonl", "--out", "answers.xlsx", "--evidence")
+    book = load_workbook("answers.xlsx")
+    assert {cell.data_type for sheet in book for row in sheet for cell in row} <= {"s", "n", "b"}
+    assert [cell.value for cell in book["Passages"]["E"][1:5]] == texts[:4]
+    assert unescape(list(book["Answers"].values)[5][-1]).startswith("a\x01b\x0c")
+
+
+@pytest.mark.parametrize("suffix", ["csv", "jsonl", "parquet"])
+def test_other_formats_have_the_errors_and_the_passages_too(arch, suffix):
+    trained(arch, "multi").save_pretrained("model")
+    Path("in").mkdir()
+    for name in ("a.pdf", "b.txt"):
+        Path("in", name).write_text("w1 red w2 .")
+    longdoc("predict", "model", "in", "--out", f"out.{suffix}", "--evidence", "--review", 0.8, fails=True)
+    read = {"csv": pd.read_csv, "jsonl": lambda name: pd.read_json(name, lines=True), "parquet": pd.read_parquet}[
+        suffix
+    ]
+    table = read(f"out.{suffix}")
+    assert table.error.notna().tolist() == [True, False] and table.n_tokens[1] == 4 and table.needs_review[0]
+    assert read(f"out.passages.{suffix}")[["document", "label"]].to_numpy().tolist() == [["b.txt", "red"]]
+
+
+def test_cross_validation_scores_each_row_once_by_a_model_without_it(arch, monkeypatch):
+    noisy_df(40).drop(columns="is_valid").to_csv("data.csv")
+    seen, make = [], learners.Recipe.learner
+    monkeypatch.setattr(learners.Recipe, "learner", lambda self, dls: seen.append(dls) or make(self, dls))
+    result = longdoc(
+        "train", "data.csv", "--out", "model", *small(arch), "--epochs", 0, "--folds", 3, "--class-weights"
+    )
+    rows = [{*dls.train_ds.items.index, *dls.valid_ds.items.index} for dls in seen]
+    assert sorted(row for fold in rows[1:4] for row in rows[0] - fold) == sorted(rows[0]) == sorted(rows[4])
+    assert "40 documents" in result.stderr and "by fold" in Path("model/report.html").read_text()
+    assert not list(Path("model").glob("*.ckpt"))
+
+
+def test_early_stopping_keeps_the_best_epoch_and_leaves_the_users_files(arch):
+    noisy_df(80).to_csv("data.csv")
+    Path("model").mkdir()
+    Path("model/report.html").write_text("mine")
+    options = ["--valid-col", "is_valid", "--no-words", "--epochs", 30, "--lr", 3e-3, "--patience", 1, "--keep-last"]
+    lines = longdoc("train", "data.csv", "--out", "model", *small(arch), *options).stderr.splitlines()
+    epochs = [float(line.split()[3]) for line in lines if line[:1].isdigit() and ":" in line]
+    assert len(epochs) < 30 and load_longdoc("model").evaluate(noisy_df(80)[60:]).summary.accuracy == max(epochs)
+    assert Path("model/report.html").read_text() == "mine" and Path("model/longdoc-report.html").exists()
+    assert not list(Path("model").glob("*.pth"))
+
+
+def test_going_on_never_validates_on_what_was_trained_on(arch):
+    trained(arch, "single").save_pretrained("model")
+    (df := noisy_df(200).drop(columns="is_valid").replace({"label": {CUES[0]: "pink"}})).to_csv("more.csv")
+    learn = learners.make_learner(Path("more.csv"), start=Path("model"))
+    assert set(learn.dls.valid_ds.items.text).isdisjoint(df.text[:60]) and "pink" in learn.target.labels
+    assert torch.equal(weights(learn.model.encoder), weights(trained(arch, "single").model.encoder))
