@@ -13,12 +13,14 @@ import numpy as np
 import pandas as pd
 import torch
 from common import MINILM, TINY_BERT, read_set
+from reviewing import evidence_found, review_figures
 from rivals import ABSENT, per_chunk, rival_score, score, whole_document
 
 from longdoc_fastai import ChunkedTextDataLoaders, LongDocLearner, ResumeCallback, longdoc_learner, set_seed
 from longdoc_fastai.cli.sotu_demo import load_addresses
 from longdoc_fastai.data.target_blocks import target_of
 from longdoc_fastai.evaluate.metrics import usual_metrics
+from longdoc_fastai.model.classifier import ChunkedClassifier
 from longdoc_fastai.model.vector_cache import chunk_key
 from longdoc_fastai.train.losses import best_threshold
 from longdoc_fastai.tune.likelihood import calibration_error
@@ -42,7 +44,7 @@ RECIPES = {
     "contractnli": Recipe("contractnli", MINILM, 0),
     "contractnli-marks": Recipe("contractnli", MINILM, 0, data=MARKS),
     "cuad-minilm": Recipe("cuad", MINILM, 0),
-    "cuad-trained": Recipe("cuad", MINILM, 1, data={"bs": 2}, learner={"backprop_frac": 0.125}),
+    "cuad-trained": Recipe("cuad", MINILM, 3, data={"bs": 2}, learner={"backprop_frac": 0.125}),
     "contractnli-trained": Recipe("contractnli", MINILM, 3, data=MARKS | {"bs": 2}, learner={"backprop_frac": 0.25}),
     "contractnli-tiny": Recipe("contractnli", TINY_BERT, 3, data={"bs": 4}),
     "contractnli-tiny-eighth": Recipe("contractnli", TINY_BERT, 3, data={"bs": 4}, learner={"backprop_frac": 0.125}),
@@ -139,17 +141,6 @@ def parts_alone(learn: LongDocLearner, test: pd.DataFrame) -> dict[str, float]:
     return found
 
 
-def evidence_found(learn: LongDocLearner, test: pd.DataFrame) -> float:
-    """How often the top chunk for a question's true answer overlaps a marked passage, in percent."""
-    hits = []
-    for row in test.itertuples():
-        for question, spans in row.evidence.items():
-            if spans and (question, row.label[question]) in learn.target.pairs:
-                top = learn.explain(row.text, (question, row.label[question])).chunks.iloc[0]
-                hits.append(any(start < top.end and top.start < end for start, end in spans))
-    return 100 * np.mean(hits)
-
-
 def run(folder: Path, recipe: Recipe, seed: int, known: dict[bytes, np.ndarray], options: Any) -> dict[str, float]:
     df, is_frozen = read(folder, recipe, seed), not recipe.epochs
     set_seed(seed)
@@ -168,7 +159,9 @@ def run(folder: Path, recipe: Recipe, seed: int, known: dict[bytes, np.ndarray],
             remember_vectors(learn, {})
         found |= parts_alone(learn, df[df.split == options.split])
         if options.evidence:
-            found["evidence"] = evidence_found(learn, df[df.split == options.split])
+            found |= evidence_found(learn, df[df.split == options.split])
+        for share in options.review:
+            found |= review_figures(learn, df[df.split == options.split], share)
     print(f"seed {seed}:", ", ".join(f"{name} {value:.2f}" for name, value in found.items()), flush=True)
     return found
 
@@ -186,10 +179,19 @@ if __name__ == "__main__":
     parser.add_argument("--vectors", type=Path, help="a folder that keeps a frozen encoder's vectors between runs")
     parser.add_argument("--save", type=Path, help="a folder for the trained models")
     parser.add_argument("--resume", type=Path, help="a folder for checkpoints, from which a killed run goes on")
+    parser.add_argument("--review", type=float, nargs="*", default=[], help="check `review` at these figures")
+    parser.add_argument("--arch", help="another encoder, with the pooling and the prompt that it names")
+    parser.add_argument("--bf16", action="store_true", help="run the encoder in bf16, which is quick on a CPU with AMX")
     options = parser.parse_args()
-    with stored_vectors(options.vectors, RECIPES[options.name].arch) as known:
+    chosen = RECIPES[options.name]
+    if options.arch:
+        chosen = replace(chosen, arch=options.arch, data=chosen.data | {"chunk_len": 128})
+        chosen = replace(chosen, learner=chosen.learner | {"chunk_pool": "auto"})
+    if options.bf16:  # `to_bf16` acts on CUDA alone
+        ChunkedClassifier.embed_padded = torch.autocast("cpu", cache_enabled=False)(ChunkedClassifier.embed_padded)
+    with stored_vectors(options.vectors, chosen.arch) as known:
         for n_train in options.n_train:
-            recipe = replace(RECIPES[options.name], n_train=n_train)
+            recipe = replace(chosen, n_train=n_train)
             means = pd.DataFrame([run(options.folder, recipe, seed, known, options) for seed in options.seeds]).mean()
             print(options.name, n_train or "all", "mean:", means.round(2).to_dict(), flush=True)
     for rival in (whole_document, per_chunk) if options.rivals else ():

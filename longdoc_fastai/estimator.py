@@ -33,7 +33,7 @@ from .learner import longdoc_learner
 from .model.encoders import DEFAULT_ARCH
 from .utils.errors import MAX_CHARS
 
-# %% ../nbs/04_estimator.ipynb #da1ae6df
+# %% ../nbs/04_estimator.ipynb #6ffe3fd2
 class LongDocClassifier(ClassifierMixin, BaseEstimator):
     "Fine-tunes an encoder on texts or paths `X`. `y` has a class for each, or a row of 0 and 1."
 
@@ -87,11 +87,10 @@ class LongDocClassifier(ClassifierMixin, BaseEstimator):
         "Train a new learner, which is then `learner_`."
         (labels, vocab), texts = self._labels(y), self._texts(X)
         check_consistent_length(texts, labels)
-        seed, df = (
-            int(check_random_state(self.random_state).randint(2**31)),
-            pd.DataFrame({"text": texts, "label": labels}),
-        )
-        data = {"arch": self.arch, "bs": self.bs, "chunk_len": self.chunk_len, "valid_pct": self.valid_pct}
+        seed = int(check_random_state(self.random_state).randint(2**31))
+        df = pd.DataFrame({"text": texts, "label": labels}, dtype=object)
+        data: dict[str, Any] = {"arch": self.arch, "chunk_len": self.chunk_len}
+        data |= {"bs": self.bs, "valid_pct": self.valid_pct}
         options = {"pool": deepcopy(self.pool), "words": self.words, "backprop_frac": self.backprop_frac}
         with no_random(seed, reproducible=False):
             dls = ChunkedTextDataLoaders.from_df(df, vocab=vocab, stratify=True, **data | dict(self.data_options or {}))

@@ -1,6 +1,7 @@
 """From a folder of PDF and Word files to a workbook and back, with the command line alone."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -86,6 +87,17 @@ def test_text_stays_text_in_the_workbook(arch):
     assert {cell.data_type for sheet in book for row in sheet for cell in row} <= {"s", "n", "b"}
     assert [cell.value for cell in book["Passages"]["E"][1:5]] == texts[:4]
     assert unescape(list(book["Answers"].values)[5][-1]).startswith("a\x01b\x0c")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
+def test_a_name_in_a_code_page_costs_no_answer(arch):
+    (learn := trained(arch, "single")).save_pretrained("model")
+    Path("in").mkdir()
+    Path("in", name := os.fsdecode(b"caf\xe9.txt")).write_text("w1 red w2 .")
+    assert learn.predict_df(Path("in")).index.tolist() == learn.evidence_df(Path("in")).document.tolist() == [name]
+    for suffix in ("xlsx", "csv", "jsonl", "parquet"):
+        longdoc("predict", "model", "in", "--out", f"out.{suffix}", "--evidence")
+    assert pd.read_excel("out.xlsx").n_tokens.tolist() == pd.read_parquet("out.parquet").n_tokens.tolist() == [4]
 
 
 @pytest.mark.parametrize("suffix", ["csv", "jsonl", "parquet"])

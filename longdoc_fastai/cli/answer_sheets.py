@@ -15,7 +15,7 @@ import pandas as pd
 from ..io.sheets import MOST_CHARS, stored_text
 from ..targets.kinds import LabelFlags, Target
 
-# %% ../../nbs/cli/02_answer_sheets.ipynb #f9154ba4
+# %% ../../nbs/cli/02_answer_sheets.ipynb #e68381d6
 def _label_cells(table: pd.DataFrame, target: Target) -> dict[str, pd.Series]:
     columns = [name if isinstance(name, str) else f"label_{name}" for name in target.columns or ["label"]]
     if target.choices:
@@ -71,6 +71,7 @@ def passages_sheet(passages: pd.DataFrame, names: pd.Series, order: pd.Index) ->
     "The sheet for `passages`, in the `order` of the answers. Their `document` is an index into `names`."
     ranks = passages.document.map(pd.Series(range(len(order)), order))
     sheet = passages.loc[ranks.sort_values(kind="stable").index]
-    sheet = sheet.assign(document=sheet.document.map(names), passage=[" ".join(text.split()) for text in sheet.passage])
+    lines = pd.Series([" ".join(text.split()) for text in sheet.passage], sheet.index, object)
+    sheet = sheet.assign(document=names.loc[sheet.document].set_axis(sheet.index), passage=lines)
     columns = ["document", "label", "answer", "probability", "page", "passage", "score", "start", "end"]
     return sheet[[name for name in columns if name != "answer" or sheet.answer.notna().any()]]

@@ -34,7 +34,7 @@ from ..text.token_cache import short_keys
 from ..tune.held_out import targets_of
 from ..utils.errors import opening
 
-# %% ../../nbs/cli/04_learners.ipynb #98d8b6fe
+# %% ../../nbs/cli/04_learners.ipynb #154b91f6
 def _as_arguments(options: dict[str, Any]) -> dict[str, Any]:
     arguments = table_arguments(options)
     if arguments.pop("regression", False):
@@ -73,7 +73,8 @@ def all_rows(dls: DataLoaders) -> tuple[pd.DataFrame, np.ndarray]:
 def split_anew(dls: DataLoaders, rows: pd.DataFrame, is_valid: np.ndarray, target: Target) -> DataLoaders:
     "Loaders that read `rows` as `dls` do, with the labels of `target`."
     chunker, (text_col,) = chunker_of(dls), columns_of(text_input(dls.train_ds)[1])
-    options = chunker.settings | {"arch": chunker.arch, "revision": chunker.revision, "clean": chunker.clean}
+    options: dict[str, Any] = {"arch": chunker.arch, "revision": chunker.revision, "clean": chunker.clean}
+    options |= chunker.settings
     options |= {"label_col": target.columns, "label_delim": target.label_delim, "absent": target.absent}
     options |= {"text_col": text_col, "valid_col": "is_valid", "y_block": block_of(target), "bs": dls.train.bs}
     return ChunkedTextDataLoaders.from_df(rows.assign(is_valid=is_valid), **options)
@@ -89,7 +90,7 @@ def balanced_loss(target: Target, y: torch.Tensor) -> Any:
     positives = y.sum(dim=0)
     return BCEWithLogitsLossFlat(pos_weight=((len(y) - positives) / positives.clamp(min=1)).clamp(0.01, 100))
 
-# %% ../../nbs/cli/04_learners.ipynb #3406fb0e
+# %% ../../nbs/cli/04_learners.ipynb #c27b6303
 def _saved_defaults(folder: Path, settings: dict[str, Any], source: Path, arguments: dict[str, Any]) -> dict[str, Any]:
     if "arch" in arguments or isinstance(settings["clean"], dict):
         raise ValueError("--from brings its own encoder, and cannot bring code. Leave --arch out, or use Python.")
@@ -146,7 +147,7 @@ class Recipe:
     def learner(self, dls: DataLoaders) -> LongDocLearner:
         "A learner on `dls`, which are `self.dls` or a part of them."
         target = target_of(dls.train_ds)
-        options = self.own | {"metrics": usual_metrics(target.kind)}
+        options: dict[str, Any] = self.own | {"metrics": usual_metrics(target.kind)}
         if self.is_balanced:
             options["loss_func"] = balanced_loss(target, targets_of(dls.train_ds, range(len(dls.train_ds))))
         learn = load_longdoc(self.start, dls, **options) if self.goes_on else longdoc_learner(dls, **options)

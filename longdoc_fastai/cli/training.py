@@ -68,7 +68,7 @@ class _Run:
             remove_partial_files(file, older_than_seconds=0)
             file.unlink(missing_ok=True)
 
-# %% ../../nbs/cli/05_training.ipynb #7ec8caef
+# %% ../../nbs/cli/05_training.ipynb #952f4301
 def _cross_validate(recipe: Recipe, runs: list[_Run]) -> Evaluation:
     dls, target = recipe.dls, target_of(recipe.dls.train_ds)
     (rows, is_valid), keys = all_rows(dls), np.concatenate([documents_of(dl).keys for dl in dls.loaders])
@@ -96,7 +96,8 @@ def _cross_validate(recipe: Recipe, runs: list[_Run]) -> Evaluation:
         return None if getattr(parts[0], name) is None else np.concatenate([getattr(part, name) for part in parts])
 
     documents = [name for part in parts for name in part.documents]
-    return Evaluation(target, documents, *map(joined, ("outputs", "given", "true", "given_by_words")), notes)
+    arrays = {name: joined(name) for name in ("outputs", "given", "true", "given_by_words")}
+    return Evaluation(target, documents, notes=notes, **arrays)
 
 # %% ../../nbs/cli/05_training.ipynb #c7b868b1
 def _report_file(out: Path) -> Path:

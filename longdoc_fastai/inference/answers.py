@@ -23,7 +23,7 @@ from ..utils.errors import check_count
 from ..utils.progress import with_progress
 from ..words.familiarity import familiarity
 
-# %% ../../nbs/inference/04_answers.ipynb #19167808
+# %% ../../nbs/inference/04_answers.ipynb #d8a34f48
 _PASSAGE_COLUMNS = ["document", "label", "answer", "probability", "page", "start", "end", "passage", "score", "section"]
 
 
@@ -33,6 +33,13 @@ def _with_gaps(table: pd.DataFrame, n_rows: int) -> pd.DataFrame:
     whole = table.astype(kinds).reindex(range(n_rows))
     flags = [name for name in whole if str(name).startswith("needs_review")]
     return whole.fillna(dict.fromkeys(flags, True)).astype(dict.fromkeys(flags, bool))
+
+
+def _passage_table(rows: list[dict[str, Any]]) -> pd.DataFrame:
+    table = pd.DataFrame(rows, columns=_PASSAGE_COLUMNS, dtype=object)
+    # pandas' own strings cannot hold a lone surrogate, which a text or a file's name may have.
+    typed = [name for name in table if not any(isinstance(cell, str) for cell in table[name])]
+    return table.assign(**{name: table[name].infer_objects() for name in map(str, typed)})
 
 
 class Answers(NamedTuple):
@@ -100,10 +107,10 @@ def answer(
     read = [position for position, error in enumerate(errors) if error is None]
     table = pd.DataFrame(pipeline.target.table(outputs, decoded) | sizes | dict(marks), index=read)
     table = _with_gaps(table, len(items)) if any(errors) else table
-    passages, names = pd.DataFrame(search.rows if search else [], columns=_PASSAGE_COLUMNS), document_names(items)
-    passages["document"] = pd.Series(
-        [names[read[number]] for number in passages.document], dtype=object
-    ).infer_objects()
+    names = document_names(items)
+    passages = _passage_table(
+        [row | {"document": names[read[row["document"]]]} for row in search.rows] if search else []
+    )
     has_sections = any(isinstance(item, Sections) for item in items)
     return Answers(table.set_axis(items.index), passages if has_sections else passages.drop(columns="section"), errors)
 

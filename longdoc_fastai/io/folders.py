@@ -73,7 +73,7 @@ def documents_in(folder: Path) -> list[Path]:
     files = list_files(folder, with_lock_files=True)
     return keep_files(folder, files, set(files), "", DOCUMENT_SUFFIXES | UNREAD_SUFFIXES)
 
-# %% ../../nbs/io/05_folders.ipynb #e375c8b6
+# %% ../../nbs/io/05_folders.ipynb #6bdc8f22
 def read_folder(
     folder: Path,
     train: str = "train",
@@ -88,8 +88,8 @@ def read_folder(
     "The columns `text`, `label` and `is_valid`, indexed by the files' names."
     files, train, valid = list_files(folder, with_lock_files=True), train.casefold(), valid.casefold()
     tops = {file.parts[0].casefold() for file in files if len(file.parts) > 1 + needs_labels}
-    if train not in tops and (found := tops & {valid, "training", "validation", "test"}):
-        raise ValueError(f"{folder} has a folder {min(found)!r} but none named {train!r}. Set train and valid.")
+    if train not in tops and (others := tops & {valid, "training", "validation", "test"}):
+        raise ValueError(f"{folder} has a folder {min(others)!r} but none named {train!r}. Set train and valid.")
     depth = int(train in tops)
     labels = {file: file.parts[depth] for file in files if len(file.parts) > depth + needs_labels}
     if depth:

@@ -18,11 +18,14 @@ from .many_documents import read_each
 from .tables import find_column
 from ..text.chunks import Sections, check_texts
 
-# %% ../../nbs/io/12_inputs.ipynb #a7be4cb2
+# %% ../../nbs/io/12_inputs.ipynb #6431fcbb
 def as_series(texts: Any) -> pd.Series | pd.DataFrame:
     "`texts` as a Series of documents, or as a DataFrame if they are a table."
     if isinstance(texts, Path) and texts.is_dir():
-        return pd.Series({file.as_posix(): texts / file for file in documents_in(texts)}, dtype=object)
+        files = documents_in(texts)
+        return pd.Series(
+            [texts / file for file in files], pd.Index([file.as_posix() for file in files], dtype=object), object
+        )
     if hasattr(texts, "to_pandas"):
         texts = texts.to_pandas()
     if isinstance(texts, pd.Series | pd.DataFrame):

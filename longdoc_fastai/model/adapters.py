@@ -19,7 +19,7 @@ from ..compat import checkpointed_layers, enable_layer_checkpointing, remove_cap
 from .devices import cpu_copy
 from ..utils.errors import check_count, import_extra
 
-# %% ../../nbs/model/09_adapters.ipynb #6a8ad710
+# %% ../../nbs/model/09_adapters.ipynb #ec77f8ac
 LORA_LR_MULT = 10  # an adapter starts at zero, and has few weights to move
 
 
@@ -29,7 +29,7 @@ def check_lora(lora: object) -> None:
         return
     if not isinstance(lora, import_extra("peft", "lora").PeftConfig):
         check_count("lora, unless it is a peft configuration,", lora, least=1)
-    elif lora.is_prompt_learning or lora.is_adaption_prompt:  # type: ignore[attr-defined]
+    elif lora.is_prompt_learning or lora.is_adaption_prompt:
         raise ValueError(f"A {type(lora).__name__} cannot be merged into the encoder's weights. Use a LoraConfig.")
 
 

@@ -154,7 +154,7 @@ def _check_embeddings(tokenizer: DocumentTokenizer, n_embeddings: int) -> None:
             "`model.resize_token_embeddings(len(tokenizer))`, and save both in one folder."
         )
 
-# %% ../../nbs/model/02_encoders.ipynb #a8dc9dc3
+# %% ../../nbs/model/02_encoders.ipynb #9d03ab83
 def load_encoder(
     arch: str | Path,  # A hub name or a folder
     overrides: Mapping[str, Any] | None = None,  # Values to change in its configuration
@@ -221,7 +221,7 @@ def encoder_for(
     return load_encoder(arch, overrides, checkpoint_layers)
 
 
-def _copy_of_encoder(model: PreTrainedModel) -> PreTrainedModel:
+def _copy_of_encoder(model: PreTrainedModel) -> Any:
     if not (is_encoder_half(model.config) and model.config.is_encoder_decoder):
         return deepcopy(model.base_model)
     half = AutoModelForTextEncoding.from_config(deepcopy(model.config))

@@ -26,7 +26,11 @@ def hide_padding(scores: Tensor, mask: Tensor) -> Tensor:
     "`scores` with minus infinity for padding, which a maximum or a softmax then passes over."
     return scores.masked_fill(~mask[..., None], -torch.inf)
 
-# %% ../../nbs/model/07_heads.ipynb #4aa99296
+# %% ../../nbs/model/07_heads.ipynb #78a47be3
+def _states_at(states: Tensor, positions: Tensor) -> Tensor:
+    return states.gather(1, positions[..., None].expand(-1, -1, states.shape[2]))  # `take_along_dim` doesn't export
+
+
 class BiLSTM(nn.Module):
     "Reads each sequence in both directions, and never reads padding before a real position."
 
@@ -36,11 +40,11 @@ class BiLSTM(nn.Module):
 
     def forward(self, states: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
         positions = torch.arange(mask.shape[1], device=mask.device)
-        mirrored = torch.where(mask, mask.sum(dim=1, keepdim=True) - 1 - positions, positions)[..., None]
-        backwards = self.backwards(states.take_along_dim(mirrored, dim=1))[0]
-        return self.forwards(states)[0], backwards.take_along_dim(mirrored, dim=1)
+        mirrored = torch.where(mask, mask.sum(dim=1, keepdim=True) - 1 - positions, positions)
+        backwards = self.backwards(_states_at(states, mirrored))[0]
+        return self.forwards(states)[0], _states_at(backwards, mirrored)
 
-# %% ../../nbs/model/07_heads.ipynb #89d3b9e1
+# %% ../../nbs/model/07_heads.ipynb #437a7022
 class FirstToken(nn.Module):
     "The state of the first token, which is `[CLS]` or its like."
 
@@ -58,7 +62,7 @@ class LastToken(nn.Module):
         super().__init__()
 
     def forward(self, states: Tensor, mask: Tensor) -> Tensor:
-        return states.take_along_dim((mask.sum(dim=1) - 1)[:, None, None], dim=1)[:, 0]
+        return _states_at(states, mask.sum(dim=1, keepdim=True) - 1)[:, 0]
 
 
 class TokenMax(nn.Module):

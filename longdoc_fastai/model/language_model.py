@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, PreTrainedModel
+from transformers import AutoModelForCausalLM, AutoModelForMaskedLM
 
 from ..compat import remove_capture_hooks
 from .adapters import Adapter, trained_groups
@@ -18,7 +18,7 @@ from .encoders import EncoderChunker, layer_groups, load_pretrained, pad_id_of, 
 from .kernels import use_quick_dropout
 from ..text.chunks import PAD
 
-# %% ../../nbs/model/12_language_model.ipynb #500240d2
+# %% ../../nbs/model/12_language_model.ipynb #53c2f3cf
 class ChunkLanguageModel(nn.Module):
     "Scores each token of the vocabulary at each place: `[chunks, tokens]` to `[chunks, tokens, vocabulary]`."
 
@@ -43,7 +43,7 @@ class ChunkLanguageModel(nn.Module):
         self._layer_groups = layer_groups(self.encoder)
 
     @property
-    def encoder(self) -> PreTrainedModel:
+    def encoder(self) -> Any:
         return self.network.base_model
 
     def forward(self, x: Tensor) -> Tensor:

@@ -41,7 +41,7 @@ class ExportCheck(NamedTuple):
         moved = f"outputs differ by {self.mean_difference:.2g} on average and {self.largest_difference:.2g} at most"
         return f"On {self.documents}, {same}{moved}."
 
-# %% ../../nbs/ship/02_onnx_export.ipynb #e32c826d
+# %% ../../nbs/ship/02_onnx_export.ipynb #a02f4ff0
 _MADE_UP = "The parties agree to the terms of [SEP] this Agreement, dated 1 May. Café № 7 was closed; nobody came. "
 
 
@@ -66,15 +66,15 @@ def _compare(learn: Learner, exported: Backend, documents: list[Document], kind:
     wanted, wanted_answers, found, answers = map(np.concatenate, zip(*results, strict=True))
     same = float((answers == wanted_answers).mean()) if learn.target.labels else None
     gaps = abs(found - wanted)
-    return ExportCheck(f"{len(documents):,} {kind}", same, float(gaps.mean()), float(gaps.max())), float(
-        abs(wanted).max()
-    )
+    check = ExportCheck(f"{len(documents):,} {kind}", same, float(gaps.mean()), float(gaps.max()))
+    return check, float(abs(wanted).max())
 
 
 def _check_float(learn: Learner, folder: Path, settings: dict[str, Any]) -> ExportCheck:
     pipeline, texts = exported_pipeline(folder, settings, clean=learn.chunker.clean), _made_up(learn)
     documents = list(map(learn.chunker.cut, texts))
-    if not np.array_equal(*(one.batch(list(map(one.cut, texts))) for one in (learn.chunker, pipeline.chunker))):
+    ours, exported = (one.batch(list(map(one.cut, texts))) for one in (learn.chunker, pipeline.chunker))
+    if not np.array_equal(ours, exported):
         raise ValueError("The exported tokenizer reads texts differently, so nothing was written. Use save_pretrained.")
     check, size = _compare(learn, pipeline.backend, documents, "made-up texts")
     if not check.largest_difference < 1e-3 * max(size, 1):
