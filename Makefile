@@ -33,6 +33,7 @@ bundle: .venv/.dev
 
 bench: .venv/.bench
 	$(BIN)/python benchmarks/speed.py $(DATA)
+	$(BIN)/python benchmarks/shipping.py $(DATA)
 
 docs: .venv/.dev
 	$(BIN)/python docs/build_site.py
@@ -68,7 +69,7 @@ $(BIN)/python:
 	touch $@
 
 .venv/.bench: constraints.txt settings.ini pyproject.toml setup.py | $(BIN)/python
-	$(BIN)/python -m pip install -c constraints.txt -e ".[demo,bench]"
+	$(BIN)/python -m pip install -c constraints.txt -e ".[demo,bench,lora,onnx,serve]"
 	touch $@ .venv/.demo
 
 .venv/.dev: constraints.txt settings.ini pyproject.toml setup.py | $(BIN)/python

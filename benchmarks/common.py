@@ -30,11 +30,15 @@ def peak_mb() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
 
 
-def torchrun(world: int) -> list[str]:
-    """The start of a command that runs a script on `world` ranks, which meet on 127.0.0.1."""
+def free_port() -> int:
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        address = ["--master-addr", "127.0.0.1", "--master-port", str(probe.getsockname()[1])]
+        return probe.getsockname()[1]
+
+
+def torchrun(world: int) -> list[str]:
+    """The start of a command that runs a script on `world` ranks, which meet on 127.0.0.1."""
+    address = ["--master-addr", "127.0.0.1", "--master-port", str(free_port())]
     return [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={world}", *address]
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from statistics import median
+from tempfile import TemporaryDirectory
 from time import perf_counter
 from typing import Any
 from unittest.mock import patch
@@ -17,7 +18,7 @@ from common import MINILM, in_fresh_process, peak_mb, read_set
 from torch import nn
 from transformers import AutoModel, AutoTokenizer
 
-from longdoc_fastai import ChunkedTextDataLoaders, longdoc_learner
+from longdoc_fastai import ChunkedTextDataLoaders, Predictor, longdoc_learner
 from longdoc_fastai.model import kernels
 
 BATCH, RATE = 4, 5e-5
@@ -94,6 +95,14 @@ def ours(reviews: pd.DataFrame, train: bool, **options: Any) -> dict[str, float]
     return {"padding": padding, "inside": inside.seconds}
 
 
+def exported(reviews: pd.DataFrame, int8: bool) -> dict[str, float]:
+    with TemporaryDirectory() as folder:
+        make_learner(reviews).export_onnx(folder, int8, texts=reviews.text[:1])
+        start = perf_counter()
+        Predictor(folder, threads=torch.get_num_threads()).predict_df(reviews.text)
+        return {"seconds": perf_counter() - start, "peak": float("nan")}  # the export took the peak
+
+
 def without_onednn(reviews: pd.DataFrame, case: Callable[[pd.DataFrame], dict[str, float]]) -> dict[str, float]:
     with patch.object(kernels, "onednn_is_faster", return_value=False):
         return case(reviews)
@@ -150,7 +159,7 @@ CASES: dict[str, dict[str, Callable[[pd.DataFrame], dict[str, float]]]] = {
         "Ours": partial(ours, train=True),
         "Ours, without oneDNN": partial(without_onednn, case=partial(ours, train=True)),
         "Ours, backprop_frac=0.5": partial(ours, train=True, backprop_frac=0.5),
-        "Ours, backprop_frac=0.25": partial(ours, train=True, backprop_frac=0.25),
+        "Ours, backprop_frac=0.125": partial(ours, train=True, backprop_frac=0.125),
         "Bare encoder": partial(ceiling, train=True),
     },
     "Prediction": {
@@ -159,6 +168,8 @@ CASES: dict[str, dict[str, Callable[[pd.DataFrame], dict[str, float]]]] = {
         "Ours": partial(ours, train=False),
         "Ours, without oneDNN": partial(without_onednn, case=partial(ours, train=False)),
         "Bare encoder": partial(ceiling, train=False),
+        "ONNX": partial(exported, int8=False),
+        "ONNX, int8": partial(exported, int8=True),
     },
     "A later frozen epoch": {
         "Ours": partial(frozen_epoch, cache_vectors=False),
@@ -184,6 +195,7 @@ def measure(data: str, work: str, name: str, threads: int) -> dict[str, float]:
 
 def report(data: str, threads: int, rounds: int, only: str) -> None:
     cases = [(work, name) for work in CASES for name in CASES[work] if only in f"{work} {name}"]
+    cases = [case for case in cases if "oneDNN" not in case[1] or kernels.onednn_is_faster()]
     runs: dict[tuple[str, str], list[dict[str, float]]] = {case: [] for case in cases}
     for work, name in cases * rounds:
         runs[work, name].append(in_fresh_process(__file__, data=data, work=work, name=name, threads=threads))

@@ -15,8 +15,13 @@ ROOT = Path(__file__).resolve().parents[1]
 STAGE, SITE = ROOT / "_proc", ROOT / "_docs"
 GUIDES = [
     "installing",
-    "guide",
     "files",
+    "guide",
+    "train",
+    "evaluate",
+    "few-labels",
+    "review",
+    "deploy",
     "command-line",
     "storage",
     "several-gpus",
@@ -24,7 +29,8 @@ GUIDES = [
     "how-it-works",
     "benchmarks",
 ]
-PARTS = ["utils", "text", "io", "targets", "model", "data", "distributed", "inference", "train", "evaluate", "cli"]
+PARTS = ["utils", "text", "words", "io", "targets", "model", "data", "distributed", "inference", "train", "evaluate"]
+PARTS += ["tune", "ship", "cli"]
 
 
 def stage_page(page: Path, name: str) -> None:

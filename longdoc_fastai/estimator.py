@@ -33,7 +33,7 @@ from .learner import longdoc_learner
 from .model.encoders import DEFAULT_ARCH
 from .utils.errors import MAX_CHARS
 
-# %% ../nbs/04_estimator.ipynb #6ffe3fd2
+# %% ../nbs/04_estimator.ipynb #9dadabd4
 class LongDocClassifier(ClassifierMixin, BaseEstimator):
     "Fine-tunes an encoder on texts or paths `X`. `y` has a class for each, or a row of 0 and 1."
 
@@ -90,10 +90,10 @@ class LongDocClassifier(ClassifierMixin, BaseEstimator):
         seed = int(check_random_state(self.random_state).randint(2**31))
         df = pd.DataFrame({"text": texts, "label": labels}, dtype=object)
         data: dict[str, Any] = {"arch": self.arch, "chunk_len": self.chunk_len}
-        data |= {"bs": self.bs, "valid_pct": self.valid_pct}
+        data |= {"bs": self.bs, "valid_pct": self.valid_pct, "stratify": True}
         options = {"pool": deepcopy(self.pool), "words": self.words, "backprop_frac": self.backprop_frac}
         with no_random(seed, reproducible=False):
-            dls = ChunkedTextDataLoaders.from_df(df, vocab=vocab, stratify=True, **data | dict(self.data_options or {}))
+            dls = ChunkedTextDataLoaders.from_df(df, vocab=vocab, **data | dict(self.data_options or {}))
             learn = longdoc_learner(dls, **options | dict(self.learner_options or {}))
             if not self.verbose:
                 learn.remove_cb(ProgressCallback).logger = noop

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LongDocLearner', 'longdoc_learner']
 
-# %% ../nbs/01_learner.ipynb #a55ed193
+# %% ../nbs/01_learner.ipynb #246be148
 import threading
 from collections.abc import Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -33,6 +33,7 @@ from fastai.learner import CastToTensor, Learner, Recorder
 from fastcore.basics import getcallable
 from fastcore.foundation import L
 from fastcore.imports import in_notebook, noop
+from safetensors.numpy import load_file
 from torch import nn
 from transformers import PreTrainedModel
 
@@ -50,6 +51,7 @@ from .evaluate.length_report import LengthReport, measure_lengths
 from .evaluate.metrics import at_threshold, over_questions
 from .evaluate.report import Evaluation
 from .inference.answers import answer, embed_documents
+from .inference.model_folder import RECORD_FILE
 from .inference.pipeline import DocumentPipeline
 from .inference.review import Review, check_review
 from .inference.torch_backend import TorchBackend
@@ -82,7 +84,7 @@ from .tune.phases import FineTuning, FirstPhase
 from .tune.validation_record import KeptRecord, current_record
 from .utils.errors import check_count, check_options, did_you_mean
 
-# %% ../nbs/01_learner.ipynb #31f9e61b
+# %% ../nbs/01_learner.ipynb #54d152e7
 class LongDocLearner(EncoderLearner):
     "A `Learner` for a `ChunkedClassifier`."
 
@@ -92,6 +94,7 @@ class LongDocLearner(EncoderLearner):
     descriptions: Mapping[Any, str] = {}
     blend_report: pd.DataFrame | None = None  # The scores of each part, from the last `fine_tune`
     origin: Origin | None = None
+    earlier_keys: Any = ()  # Of the documents that a saved model was trained on before
     kept_record: KeptRecord | None = None
     first_phase: FirstPhase | None = None  # During `fine_tune`
 
@@ -323,10 +326,13 @@ class LongDocLearner(EncoderLearner):
         text_col: Hashable | None = None,  # The column of a table to read, if not the one that training read
         *,
         review: float | None = None,  # Add `confidence` and `needs_review`, so that this share of the rest is right
+        allow_scans: bool = False,  # Whether a PDF with some scanned pages is answered from its other ones
     ) -> pd.DataFrame:
         "One row for each document, in order: `prediction`, `p_<label>` for each label, `n_tokens` and `n_chunks`."
         items, shows_bar = read_texts(self, texts, text_col), bool(self.find_cb(ProgressCallback))
-        return answer(self.pipeline, items, self.reviewer(review), show_progress=shows_bar).predictions()
+        return answer(
+            self.pipeline, items, self.reviewer(review), None, shows_bar, allow_scans=allow_scans
+        ).predictions()
 
     def reviewer(self, share: float | None) -> Review | None:
         "What marks the answers for `review=share`."
@@ -340,11 +346,13 @@ class LongDocLearner(EncoderLearner):
         texts: Any,  # As for `predict_df`
         top: int = 1,  # The most passages for each answer
         text_col: Hashable | None = None,
+        *,
+        allow_scans: bool = False,
     ) -> pd.DataFrame:
         "A row for each document, predicted label and passage of whole sentences, in about the time of a prediction."
         check_count("top", top, least=1)
         items, shows_bar = read_texts(self, texts, text_col), bool(self.find_cb(ProgressCallback))
-        return answer(self.pipeline, items, top=top, show_progress=shows_bar).evidence()
+        return answer(self.pipeline, items, top=top, show_progress=shows_bar, allow_scans=allow_scans).evidence()
 
     def embed(self, texts: Any, text_col: Hashable | None = None) -> np.ndarray:
         "`[documents, width]`: the mean of each document's chunk vectors, for search and clustering."
@@ -416,7 +424,7 @@ def _has_prediction_hooks(learn: LongDocLearner) -> bool:
     transform, rows = text_input(dl.dataset)
     return len(dl.dataset.tls) != 2 or rows.tfms.fs[-1] is not transform or any(type(h) not in _STOCK for h in hooks)
 
-# %% ../nbs/01_learner.ipynb #f02f3b7c
+# %% ../nbs/01_learner.ipynb #8e1ca7b0
 def _names_an_encoder(pool: Any, chunker: EncoderChunker) -> bool:
     if isinstance(pool, str) and pool not in HEADS:
         return (
@@ -504,6 +512,8 @@ def longdoc_learner(
     learn.words, learn.descriptions = words, dict(descriptions or {})
     if words and len(dls.train_ds) and not is_saved_model(chunker.arch):  # whose encoder may have seen these rows
         learn.origin = Origin.of(model)
+    if (saved := Path(arch if isinstance(arch, str | Path) else chunker.arch)).joinpath(RECORD_FILE).is_file():
+        learn.earlier_keys = load_file(saved / RECORD_FILE)["training_keys"]
     if has_marks:
         learn.add_cb(LearnFromMarks())
     if max_grad_norm is not None and not learn.find_cb(GradientClip):

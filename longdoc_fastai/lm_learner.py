@@ -65,7 +65,7 @@ def _over_tokens(metric: Any) -> Any:
     is_perplexity = metric is fastai.metrics.Perplexity or isinstance(metric, fastai.metrics.Perplexity)
     return TokenMetric("perplexity") if is_perplexity else metric
 
-# %% ../nbs/02_lm_learner.ipynb #47f9f169
+# %% ../nbs/02_lm_learner.ipynb #692bc744
 class LongDocLMLearner(EncoderLearner):
     "A `Learner` for a `ChunkLanguageModel`."
 
@@ -87,6 +87,13 @@ class LongDocLMLearner(EncoderLearner):
         self.unfreeze()
         if epochs:
             self.fit_one_cycle(epochs, base_lr, **kwargs)
+
+    def show_results(self, ds_idx: int = 1, dl: Any = None, max_n: int = 9, **kwargs: Any) -> None:
+        "Show some chunks, the tokens to guess in them, and the model's guesses."
+        dl = self.dls[ds_idx] if dl is None else dl
+        batch = dl.one_batch()
+        guesses = self.get_preds(dl=[batch], with_decoded=True)[2]
+        dl.show_batch(batch, max_n, guesses.numpy())
 
     def predict(self, *args: Any, **kwargs: Any) -> Any:
         raise TypeError(

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['load_longdoc']
 
-# %% ../nbs/03_loading.ipynb #7213923b
+# %% ../nbs/03_loading.ipynb #edbf89b6
 import json
 import warnings
 from collections.abc import Callable
@@ -25,6 +25,7 @@ from .data.target_blocks import block_of, target_of
 from longdoc_fastai.inference.model_folder import (
     find_model,
     holds_export,
+    only_predicts,
     own_part,
     read_blend,
     read_record,
@@ -40,7 +41,7 @@ from .targets.kinds import Target, saved_target
 from .text.prompts import Prompt
 from .tune.validation_record import KeptRecord, state_of
 
-# %% ../nbs/03_loading.ipynb #d5aed639
+# %% ../nbs/03_loading.ipynb #ee5fdccf
 def _check_fits(dls: DataLoaders, saved: Target) -> None:
     def facts(target: Target) -> dict[str, Any]:
         return {
@@ -92,7 +93,7 @@ def load_longdoc(
 ) -> LongDocLearner:
     "The learner that was saved in `dir`. A folder needs no network."
     if holds_export(folder := find_model(dir, revision)):
-        raise ValueError(f"{folder} holds an ONNX export, which cannot be trained. Open it with Predictor.")
+        raise only_predicts(folder)
     settings = read_settings(folder)
     pool = own_part(folder, "pool", settings["pool"], pool, "load_longdoc(folder, pool={}(...))")
     cleaner = own_part(folder, "clean", settings["clean"], clean, "load_longdoc(folder, clean={})")

@@ -135,7 +135,7 @@ REFUSED = {
     "label": (changed("label", 14, np.nan), {}, "label is missing in row 14 of column 'label'.*drop"),
     "blank label": (changed("label", 2, " "), {}, "label is missing in row 2"),
     "mixed labels": (changed("label", 2, 1), {}, "mix texts and numbers"),
-    "validation label": (changed("label", 13, "blue"), {}, "only in the validation set, in row 13.*'blue'.*Move"),
+    "validation label": (changed("label", 13, "blue"), {}, "only in the validation set, in row 13.*'blue'.*drop those"),
     "one class": (make_df().assign(label="red"), {}, "column 'label' hold a single class, 'red'.*Add"),
     "all validation": (make_df().assign(is_valid=True), {}, "no training rows: column 'is_valid'"),
     "empty": (make_df().iloc[:0], {}, "no training rows"),

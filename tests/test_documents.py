@@ -16,6 +16,7 @@ from docx.oxml import parse_xml
 from helpers import make_quick_learner, words
 from office import SCAN, write_docx, write_pdf
 from pandas.testing import assert_frame_equal
+from PIL import Image
 
 from longdoc_fastai import ChunkedTextDataLoaders, read_document
 from longdoc_fastai.io import many_documents
@@ -166,3 +167,21 @@ def test_many_files_are_read_in_order_by_other_processes_which_may_crash(monkeyp
     found = list(many_documents.read_each(paths))
     assert "7.pdf made its reader crash" in str(found.pop(7)) and [path for path, _ in found] == paths[:7] + paths[8:]
     assert os.getpid() not in {pid for _, pid in found}
+
+
+def test_no_picture_passes_for_a_page_that_was_read(arch):
+    stamped, learn = write_pdf("stamped.pdf", ["red", [SCAN, "Page 2"]]), make_quick_learner(arch)
+    with pytest.raises(ValueError, match="page 2 of 2.*allow_scans"):
+        learn.predict_df(stamped)
+    with pytest.warns(UserWarning, match="picture on page 2"):
+        assert learn.predict_df(stamped, allow_scans=True).n_tokens[0] > 0
+    Path("scan.html").write_text("<IMG src=page.png>")
+    with pytest.raises(ValueError, match="OCR"):
+        read_document("scan.html")
+    Image.new("L", (40, 56)).save("page.png")
+    (document := docx.Document()).add_paragraph("red")
+    for width in (1_000_000, 6_000_000):
+        document.add_picture("page.png", width)
+    document.save("scan.docx")
+    with pytest.warns(UserWarning, match="has 1 picture"):
+        assert read_document("scan.docx") == "red"

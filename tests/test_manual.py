@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 from click.testing import CliRunner
 from helpers import TINY_BERT, make_df, make_learner, words
+from office import write_pdf
 
 from longdoc_fastai.cli import sotu_demo as demo
 from longdoc_fastai.cli.app import main
@@ -33,6 +34,9 @@ def test_the_code_runs(page, arch, monkeypatch):
     for row in df.itertuples():
         Path("contracts", row.label).mkdir(parents=True, exist_ok=True)
         Path("contracts", row.label, f"{row.Index}.txt").write_text(row.text)
+    df.assign(file=df.index.astype(str)).drop(columns="text").to_excel("labels.xlsx")
+    Path("new").mkdir()
+    write_pdf("new/contract.pdf", [words(50)])
     monkeypatch.setattr(demo, "load_addresses", make_df)
     monkeypatch.setattr(sweep, "run_in_a_fresh_process", sweep.Trial.run)  # test_memory.py starts real ones
     learn = make_learner(arch)

@@ -146,3 +146,23 @@ def test_going_on_never_validates_on_what_was_trained_on(arch):
     learn = learners.make_learner(Path("more.csv"), start=Path("model"))
     assert set(learn.dls.valid_ds.items.text).isdisjoint(df.text[:60]) and "pink" in learn.target.labels
     assert torch.equal(weights(learn.model.encoder), weights(trained(arch, "single").model.encoder))
+
+
+def test_going_on_twice_remembers_the_first_training(arch):
+    trained(arch, "single").save_pretrained("first")
+    noisy_df(40, seed=7).drop(columns="is_valid").to_csv("more.csv")
+    longdoc("train", "more.csv", "--from", "first", "--out", "second", "--epochs", 0, "--freeze-epochs", 1)
+    assert "trained on 60 of these 60" in load_longdoc("second").evaluate(noisy_df(200)[:60]).notes[0]
+
+
+def test_a_models_own_answers_are_not_taken_for_checked_labels(arch):
+    trained(arch, "single").save_pretrained("model")
+    noisy_df(60, seed=7).to_csv("new.csv")
+    longdoc("predict", "model", "new.csv", "--out", "answers.xlsx")
+    options = ["--from", "model", "--out", "next", "--epochs", 0, "--freeze-epochs", 1]
+    assert "checked every row" in longdoc("train", "answers.xlsx", *options).stderr
+    assert "checked every row" in Path("next/report.html").read_text()
+    assert "may not hold" in longdoc("predict", "next", "new.csv", "--review", 0.3).stderr
+    assert "checked every row" in longdoc("evaluate", "model", "answers.xlsx").stdout
+    pd.read_excel("answers.xlsx").drop(columns="n_chunks").to_csv("checked.csv")
+    assert "checked every row" not in longdoc("train", "checked.csv", *options).stderr

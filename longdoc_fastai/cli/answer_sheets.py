@@ -15,7 +15,7 @@ import pandas as pd
 from ..io.sheets import MOST_CHARS, stored_text
 from ..targets.kinds import LabelFlags, Target
 
-# %% ../../nbs/cli/02_answer_sheets.ipynb #e68381d6
+# %% ../../nbs/cli/02_answer_sheets.ipynb #caf7b3d9
 def _label_cells(table: pd.DataFrame, target: Target) -> dict[str, pd.Series]:
     columns = [name if isinstance(name, str) else f"label_{name}" for name in target.columns or ["label"]]
     if target.choices:
@@ -39,7 +39,8 @@ def _joined(cell: Any) -> Any:
 
 def answers_sheet(table: pd.DataFrame, n_names: int, target: Target, texts: pd.Series | None) -> pd.DataFrame:
     "The sheet for a `table` of predictions, whose first `n_names` columns name the documents."
-    labels = {name: cells for name, cells in _label_cells(table, target).items() if name not in table}
+    found = _label_cells(table, target).items()
+    labels = {f"label_{name}" if name in table else name: cells for name, cells in found}
     marks = [name for name in ("needs_review", "confidence", "labels_to_review", "error") if name in table]
     marks = [name for name in marks if name != "error" or table.error.notna().any()]
     front, rest = table.iloc[:, :n_names], table.iloc[:, n_names:].drop(columns=[*marks, "error"], errors="ignore")

@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['training_data', 'all_rows', 'split_anew', 'balanced_loss', 'Recipe', 'make_learner']
 
-# %% ../../nbs/cli/04_learners.ipynb #e2bd997c
+# %% ../../nbs/cli/04_learners.ipynb #8101ab37
 import json
+import warnings
 from dataclasses import replace
 from inspect import signature
 from pathlib import Path
@@ -25,7 +26,7 @@ from ..data.block import chunker_of, columns_of, documents_of, text_input
 from ..data.dataloaders import ChunkedTextDataLoaders
 from ..data.target_blocks import block_of, target_of
 from ..evaluate.metrics import usual_metrics
-from ..inference.model_folder import read_record, read_settings
+from ..inference.model_folder import holds_export, only_predicts, read_record, read_settings
 from ..learner import LongDocLearner, longdoc_learner
 from ..loading import load_longdoc
 from ..targets.kinds import Numbers, Questions, Target, saved_target
@@ -90,7 +91,7 @@ def balanced_loss(target: Target, y: torch.Tensor) -> Any:
     positives = y.sum(dim=0)
     return BCEWithLogitsLossFlat(pos_weight=((len(y) - positives) / positives.clamp(min=1)).clamp(0.01, 100))
 
-# %% ../../nbs/cli/04_learners.ipynb #c27b6303
+# %% ../../nbs/cli/04_learners.ipynb #19d5ba71
 def _saved_defaults(folder: Path, settings: dict[str, Any], source: Path, arguments: dict[str, Any]) -> dict[str, Any]:
     if "arch" in arguments or isinstance(settings["clean"], dict):
         raise ValueError("--from brings its own encoder, and cannot bring code. Leave --arch out, or use Python.")
@@ -131,6 +132,8 @@ class Recipe:
         if self.start is None:
             self.dls = training_data(source, seed=seed, **arguments)
             return
+        if holds_export(self.start):
+            raise only_predicts(self.start)
         settings = read_settings(self.start)
         dls = training_data(source, seed=seed, **_saved_defaults(self.start, settings, source, arguments) | arguments)
         (rows, is_valid), target, saved = all_rows(dls), target_of(dls.train_ds), saved_target(settings["target"])
@@ -139,9 +142,13 @@ class Recipe:
             target = replace(saved, columns=target.columns, label_delim=target.label_delim)
         else:
             print(f"The encoder of {self.start} gets a new head, for these labels and options.")
+            if lost := [label for label in saved.labels if label not in target.labels]:
+                warnings.warn(f"No row has the earlier labels {lost[:10]}, so the new model lacks them.", stacklevel=1)
             self.own.setdefault("chunk_pool", "auto")
         if "valid_col" not in arguments:
-            is_valid = _on_their_sides(dls, is_valid, self.start, settings)
+            drawn, is_valid = is_valid, _on_their_sides(dls, is_valid, self.start, settings)
+            if n_moved := (drawn != is_valid).sum():
+                print(f"{n_moved:,} row(s) stay on the side of the split that they had in {self.start}.")
         self.dls = split_anew(dls, rows, is_valid, target)
 
     def learner(self, dls: DataLoaders) -> LongDocLearner:

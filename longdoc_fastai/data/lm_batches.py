@@ -35,7 +35,7 @@ def shifted(row: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     "The input and the targets for guessing the next token."
     return row, np.append(np.where(row[1:] == PAD, IGNORED, row[1:]), IGNORED)
 
-# %% ../../nbs/data/06_lm_batches.ipynb #2ee624c7
+# %% ../../nbs/data/06_lm_batches.ipynb #67037b38
 def guesses_next_token(arch: str, revision: str | None, mask: int | None) -> bool:
     "Whether `arch` learns from the next token, and not from masked ones."
     config = load_config(arch, revision)
@@ -74,10 +74,10 @@ class LMChunkDL(ChunkedDL):
         pair = shifted(row) if self.next_token or mask is None else masked(row, text, mask, rng)
         return tuple(torch.from_numpy(part).long() for part in pair)
 
-    def show_batch(self, b: Any = None, max_n: int = 9, **kwargs: Any) -> None:
-        decode, (x, y) = (
-            chunker_of(self).tokenizer.decode,
-            (part[:max_n].cpu().numpy() for part in b or self.one_batch()),
-        )
+    def show_batch(self, b: Any = None, max_n: int = 9, guesses: Any = None, **kwargs: Any) -> None:
+        decode = chunker_of(self).tokenizer.decode
+        x, y = (part[:max_n].cpu().numpy() for part in b or self.one_batch())
         columns = {"text": [decode(row[row >= 0]) for row in x], "to guess": [decode(row[row >= 0]) for row in y]}
+        if guesses is not None:
+            columns["guessed"] = [decode(row[wanted >= 0]) for row, wanted in zip(guesses, y, strict=False)]
         TextTable(pd.DataFrame(columns)).show()

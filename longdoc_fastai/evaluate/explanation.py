@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['escaped', 'strongest', 'explanation_html', 'whole_page', 'Explanation', 'explain_document']
 
-# %% ../../nbs/evaluate/02_explanation.ipynb #2bd5b88c
+# %% ../../nbs/evaluate/02_explanation.ipynb #67d4922c
 import html
 import re
 from bisect import bisect_left
@@ -20,6 +20,7 @@ from fastai.learner import Learner
 
 from ..data.rows import read_text
 from ..text.chunks import Sections, sections_of
+from ..text.sentences import sentences_around
 from ..utils.whole_files import atomic_write
 
 # %% ../../nbs/evaluate/02_explanation.ipynb #ecf82407
@@ -128,7 +129,7 @@ def whole_page(title: str, body: str) -> str:
         f"{body}</body></html>\n"
     )
 
-# %% ../../nbs/evaluate/02_explanation.ipynb #aeff9b65
+# %% ../../nbs/evaluate/02_explanation.ipynb #b8241034
 @dataclass(frozen=True, repr=False, eq=False)
 class Explanation:
     "The effect of each chunk of one document on one label. It displays itself."
@@ -158,11 +159,16 @@ class Explanation:
             + f" max_chunks left {self.dropped_tokens:,} tokens unread." * bool(self.dropped_tokens)
         )
 
+    def _sentences(self, row: dict[Any, Any]) -> str:
+        text = sections_of(self.text)[row.get("section", 0)]
+        spans = sentences_around(text, row["start"], row["end"])
+        return _start_of(text[spans[0][0] : spans[-1][1]]) if spans else ""
+
     def __repr__(self) -> str:
         rows = strongest(self.chunks).to_dict("records")
         pages = [f"page {row['page']:,}, " if "page" in row else "" for row in rows]
         lines = (
-            f"{row['score']:+9.3g}  {page}{row['start']:,} to {row['end']:,}: {_start_of(row['text'])}"
+            f"{row['score']:+9.3g}  {page}{row['start']:,} to {row['end']:,}: {self._sentences(row)}"
             for page, row in zip(pages, rows, strict=True)
         )
         return "\n".join([self._heading, self._note, *lines])

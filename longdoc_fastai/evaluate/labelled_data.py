@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['labelled_loader', 'evaluate_on']
 
-# %% ../../nbs/evaluate/05_labelled_data.ipynb #5ede86f5
+# %% ../../nbs/evaluate/05_labelled_data.ipynb #31885a59
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
@@ -19,7 +19,13 @@ from fastai.data.load import DataLoader
 from fastai.learner import Learner
 
 from ..data.block import column_of, columns_of, documents_of, inputs_of, row_names, text_input
-from ..data.labelled_tables import FORM_OPTIONS, as_columns, read_labelled, with_texts_from
+from longdoc_fastai.data.labelled_tables import (
+    FORM_OPTIONS,
+    as_columns,
+    holds_own_answers,
+    read_labelled,
+    with_texts_from,
+)
 from ..data.rows import as_frame
 from ..data.target_blocks import block_of, target_transform
 from .report import Evaluation
@@ -28,10 +34,10 @@ from ..inference.review import ValidationRecord
 from ..io.folders import read_folder
 from ..io.tables import as_text, find_column, is_saved_dataset
 from ..text.token_cache import short_keys
-from ..utils.errors import check_options
+from ..utils.errors import OWN_ANSWERS, check_options
 from ..utils.progress import with_progress
 
-# %% ../../nbs/evaluate/05_labelled_data.ipynb #7aa4f370
+# %% ../../nbs/evaluate/05_labelled_data.ipynb #2ceafb88
 _READING = ("skip_bad", "allow_scans")
 
 
@@ -70,14 +76,15 @@ def labelled_loader(learn: Learner, data: Any, **options: Any) -> DataLoader:
             df[find_column(df, text_col, "text_col")],
             *(df[find_column(df, one, "label_col")] for one in label_cols),
         ]
-        df = pd.DataFrame({name: column.to_numpy(object) for name, column in zip(own, given, strict=True)}, df.index)
+        for name, column in zip(own, given, strict=True):
+            df[name] = column.astype(object)
     rows = learn.dls.valid_ds.tls[-1].new_empty()
     rows.items = df
     values = list(inputs_of(target_transform(learn.dls.valid_ds), rows))
     learn.target.check_split(values, df.index.tolist(), column_of(rows), is_training=False)
     return learn.dls.test_dl(df, with_labels=True)
 
-# %% ../../nbs/evaluate/05_labelled_data.ipynb #b9153e9d
+# %% ../../nbs/evaluate/05_labelled_data.ipynb #02223c05
 def _notes(
     keys: np.ndarray, record: ValidationRecord | None, training_keys: np.ndarray, chosen: list[str]
 ) -> Iterable[str]:
@@ -108,5 +115,6 @@ def evaluate_on(learn: Learner, dl: DataLoader, record: ValidationRecord | None)
     chosen = ["threshold"] * (learn.has_fitted_threshold and learn.threshold != 0.5) + ["blend"] * bool(blend)
     trained = [short_keys(documents_of(learn.dls.train).keys), *([record.training_keys] if record else [])]
     notes = list(_notes(keys, record, np.concatenate(trained), chosen))
+    notes += [OWN_ANSWERS] * (holds_own_answers(dl.dataset.items))
     given, names = backend.decode(outputs).reshape(true.shape), list(row_names(dl.dataset.tls[0]))
     return Evaluation(target, names, outputs, given, true, by_words, notes)

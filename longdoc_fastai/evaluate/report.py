@@ -66,7 +66,7 @@ def _reliability(bins: pd.DataFrame) -> str:
     named = bins.set_axis(pd.Index([f"{i / 10:.1f} to {(i + 1) / 10:.1f}" for i in bins.index], name="bin"))
     return f'<div style="display:flex;flex-wrap:wrap;gap:1.5em">{chart}{_table(named)}</div>'
 
-# %% ../../nbs/evaluate/04_report.ipynb #6622e10e
+# %% ../../nbs/evaluate/04_report.ipynb #6d94c776
 @dataclass(frozen=True, repr=False, eq=False)
 class Evaluation:
     "How good a model is on some labelled documents. It displays itself."
@@ -142,7 +142,9 @@ class Evaluation:
                     for name, one in (("label", true), ("prediction", given))
                 }
             found["confidence"] = target.confidences(self.outputs, given)[rows, places].astype(float)
-        table = pd.DataFrame(found, pd.Index([self.documents[row] for row in rows.tolist()], object, name="document"))
+        table = pd.DataFrame(
+            found, pd.Index([self.documents[row] for row in rows.tolist()], dtype=object, name="document")
+        )
         return table.sort_values(table.columns[-1], ascending=False, kind="stable")
 
     @cached_property

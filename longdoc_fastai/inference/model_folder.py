@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['FORMAT_VERSION', 'MANIFEST', 'WORDS_FILE', 'RECORD_FILE', 'damaged', 'check_destination', 'write_folder',
-           'read_settings', 'find_model', 'holds_export', 'own_part', 'read_blend', 'read_record']
+           'read_settings', 'find_model', 'holds_export', 'only_predicts', 'own_part', 'read_blend', 'read_record']
 
 # %% ../../nbs/inference/05_model_folder.ipynb #f7ec4f0e
 import json
@@ -61,7 +61,7 @@ def _parse_manifest(folder: Path) -> dict[str, Any]:
         raise damaged(folder, f"{MANIFEST} names a file outside the folder")
     return manifest
 
-# %% ../../nbs/inference/05_model_folder.ipynb #6e929fe6
+# %% ../../nbs/inference/05_model_folder.ipynb #5dad3ff1
 _WRITING, _COMPLETE = ".longdoc-writing", ".longdoc-complete"
 
 
@@ -192,6 +192,14 @@ def find_model(name: str | Path, revision: str | None = None) -> Path:
 def holds_export(folder: Path) -> bool:
     "Whether `folder` was written by `export_onnx`."
     return (folder / MANIFEST).is_file() and "onnx_format" in _parse_manifest(folder).get("settings", ())
+
+
+def only_predicts(folder: Path) -> ValueError:
+    "The error for an export where a saved model is needed."
+    return ValueError(
+        f"{folder} holds an ONNX export, which is for Predictor, longdoc predict and longdoc serve. For this, use the "
+        "saved model that it was made from."
+    )
 
 
 def own_part(folder: Path, option: str, saved: Any, given: Any, call: str) -> Any:

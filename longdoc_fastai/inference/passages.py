@@ -16,8 +16,8 @@ from .pipeline import CutText, DocumentPipeline, Scored
 from ..text.chunks import Sections
 from ..text.sentences import page_at, sentences_around
 
-# %% ../../nbs/inference/02_passages.ipynb #61da72e8
-_ALL_UP_TO = 64
+# %% ../../nbs/inference/02_passages.ipynb #2600e0b8
+_ALL_UP_TO, _LEAST_CHARS = 64, 12
 
 
 def against_rivals(scores: np.ndarray, output: int, groups: Sequence[range]) -> np.ndarray:
@@ -25,7 +25,7 @@ def against_rivals(scores: np.ndarray, output: int, groups: Sequence[range]) -> 
     rivals = [other for group in groups if output in group for other in group if other != output]
     return scores[..., output] - (np.logaddexp.reduce(scores[..., rivals], axis=-1) if rivals else 0)
 
-# %% ../../nbs/inference/02_passages.ipynb #31086f8b
+# %% ../../nbs/inference/02_passages.ipynb #5a2fd2a8
 class _Reading:
     "One document, and what the encoder has made of it."
 
@@ -73,7 +73,8 @@ class _Reading:
         if (gain := max(own) - max(nothing, min(own))) <= 0:
             return sentences
         strong = np.flatnonzero(np.array(own) >= max(own) - gain / 2)
-        return sentences[strong[0] : strong[-1] + 1]
+        kept = sentences[strong[0] : strong[-1] + 1]
+        return kept if kept[-1][1] - kept[0][0] >= _LEAST_CHARS else sentences
 
     def passages(self, output: int, top: int) -> Iterator[dict[str, Any]]:
         chunks = self.candidates(output, top)

@@ -23,7 +23,7 @@ from ..text.chunks import Chunker
 from ..text.tokens import ExportedTokenizer
 from ..utils.errors import check_count
 
-# %% ../../nbs/inference/07_predictor.ipynb #83228955
+# %% ../../nbs/inference/07_predictor.ipynb #792a0e42
 TOKENIZER_FILE = "tokenizer.json"
 
 
@@ -76,14 +76,19 @@ class Predictor:
             None if share is None else Review(share, self._record, self.pipeline.target, self.pipeline.backend.decode)
         )
 
-    def predict_df(self, texts: Any, text_col: Hashable | None = None, *, review: float | None = None) -> pd.DataFrame:
+    def predict_df(
+        self, texts: Any, text_col: Hashable | None = None, *, review: float | None = None, allow_scans: bool = False
+    ) -> pd.DataFrame:
         "As `LongDocLearner.predict_df`."
-        return answer(self.pipeline, self._items(texts, text_col), self.reviewer(review)).predictions()
+        items = self._items(texts, text_col)
+        return answer(self.pipeline, items, self.reviewer(review), allow_scans=allow_scans).predictions()
 
-    def evidence_df(self, texts: Any, top: int = 1, text_col: Hashable | None = None) -> pd.DataFrame:
+    def evidence_df(
+        self, texts: Any, top: int = 1, text_col: Hashable | None = None, *, allow_scans: bool = False
+    ) -> pd.DataFrame:
         "As `LongDocLearner.evidence_df`."
         check_count("top", top, least=1)
-        return answer(self.pipeline, self._items(texts, text_col), top=top).evidence()
+        return answer(self.pipeline, self._items(texts, text_col), top=top, allow_scans=allow_scans).evidence()
 
     def embed(self, texts: Any, text_col: Hashable | None = None) -> np.ndarray:
         "As `LongDocLearner.embed`."

@@ -5,16 +5,17 @@
 # %% auto #0
 __all__ = ['lower_bound', 'confidence_cut', 'ValidationRecord', 'are_right', 'check_review', 'Review']
 
-# %% ../../nbs/inference/03_review.ipynb #35188cf3
+# %% ../../nbs/inference/03_review.ipynb #dfd6d7ba
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from ..targets.kinds import Target
+from ..utils.errors import OWN_ANSWERS
 
 # %% ../../nbs/inference/03_review.ipynb #1c6b4671
 def lower_bound(n_right: Any, n: Any, z: float = 1.645) -> Any:
@@ -29,7 +30,7 @@ def confidence_cut(confidences: np.ndarray, are_right: np.ndarray, share: float)
     bounds = np.where(np.diff(ranked, append=-1) < 0, bounds, 0)  # no cut parts equal confidences
     return float(ranked[bounds >= share].min(initial=np.inf)), float(bounds.max(initial=0))
 
-# %% ../../nbs/inference/03_review.ipynb #fe1bbe99
+# %% ../../nbs/inference/03_review.ipynb #75ee49d5
 @dataclass(frozen=True, eq=False)
 class ValidationRecord:
     "How a model did on its validation rows, and what its training documents were like. It holds no text."
@@ -40,9 +41,10 @@ class ValidationRecord:
     known_pairs: np.ndarray
     training_keys: np.ndarray  # Short hashes, by which an evaluation notices rows that the model has met
     validation_keys: np.ndarray
+    may_be_unchecked: np.ndarray = field(default_factory=lambda: np.zeros(1, bool))  # Whether a model gave the targets
 
     def arrays(self) -> dict[str, np.ndarray]:
-        return {field.name: np.ascontiguousarray(getattr(self, field.name)) for field in fields(self)}
+        return {name: np.ascontiguousarray(array) for name, array in vars(self).items()}
 
     @property
     def least_familiarity(self) -> float:
@@ -63,7 +65,7 @@ def check_review(share: object, target: Target) -> None:
     if not (target.groups or target.has_threshold):
         raise ValueError("review needs labels, which are right or wrong, and this model predicts numbers.")
 
-# %% ../../nbs/inference/03_review.ipynb #39494364
+# %% ../../nbs/inference/03_review.ipynb #f7207b8f
 class Review:
     "Marks the answers to check, so that `share` of the others are right."
 
@@ -85,6 +87,8 @@ class Review:
             self.row_cut = confidence_cut(sure.min(axis=1)[rows], (right | ~known).all(axis=1)[rows], share)[0]
             why = f"the {len(sure):,} validation rows support at most {int(100 * most) / 100}. Lower it, or add rows"
         self.warning = f"Every answer is marked for review={share}, because {why}." if self.cut == np.inf else None
+        if record and record.may_be_unchecked.any() and not self.warning:
+            self.warning = f"review={share} may not hold for this model. {OWN_ANSWERS}"
         if self.warning:
             warnings.warn(self.warning, stacklevel=3)
 

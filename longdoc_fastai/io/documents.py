@@ -17,11 +17,11 @@ from .word_files import word_text
 from ..text.html import strip_html
 from ..utils.errors import MAX_CHARS, check_count, too_long
 
-# %% ../../nbs/io/03_documents.ipynb #d7d3d3b0
+# %% ../../nbs/io/03_documents.ipynb #7c76cbf7
 _HTML = {".html", ".htm", ".xhtml"}
 DOCUMENT_SUFFIXES = {".txt", ".text", ".md", ".markdown", ".pdf", ".docx", *_HTML}
 #: Documents that we cannot read. In a folder they would be missed, as a picture or a spreadsheet would not.
-UNREAD_SUFFIXES = {".doc", ".docm", ".rtf", ".odt", ".pages", ".wpd", ".msg", ".tif", ".tiff"}
+UNREAD_SUFFIXES = {".doc", ".docm", ".rtf", ".odt", ".pages", ".wpd", ".msg", ".eml", ".tif", ".tiff"}
 _ZIP, _OLE = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
 
 
@@ -87,4 +87,7 @@ def read_document(
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise ValueError(f"{path} is damaged or cut short: {error}. Copy it again.") from None
     text = _plain_text(path, encoding, max_chars)
-    return strip_html(text) if suffix in _HTML else text
+    visible = strip_html(text) if suffix in _HTML else text
+    if not visible.strip() and "<img" in text.lower():
+        raise ValueError(f"{path} has pictures and no text to read. If they are scans, run OCR on them first.")
+    return visible

@@ -49,7 +49,7 @@ class Table:
         "The wanted columns that are given by name."
         return [column for column in self.columns if isinstance(column, str)]
 
-# %% ../../nbs/io/06_headers.ipynb #cd0d8884
+# %% ../../nbs/io/06_headers.ipynb #c4f705a9
 #: How far down a header is looked for.
 HEADER_ROWS = 50
 
@@ -106,6 +106,8 @@ def column_names(header: Sequence[Any], table: Table, where: str) -> list[Hashab
                 f"There is no column {wanted!r} in {where}, only {[name[:30] for name in given[:20]]}."
                 f"{did_you_mean(wanted, [name[:200] for name in given])} Name the columns to read, with text_col and "
                 "label_col (--text-col, --label-col)."
+                + " If the table names files, say where they are (from_files, --folder)."
+                * ("file" in places)
             )
     return names
 

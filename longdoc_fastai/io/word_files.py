@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['word_text']
 
-# %% ../../nbs/io/02_word_files.ipynb #57896e80
+# %% ../../nbs/io/02_word_files.ipynb #0e50835e
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -17,9 +18,10 @@ from docx.oxml import parse_xml
 from .text_files import most_bytes
 from ..utils.errors import opening, too_long
 
-# %% ../../nbs/io/02_word_files.ipynb #cf9d9c92
+# %% ../../nbs/io/02_word_files.ipynb #299a74f8
 _W = "{http://schemas.openxmlformats.org/wordprocessingml/2006/main}"
 _UNSEEN = {"del", "moveFrom", "Fallback", "pPr", "rPr"}  # a fallback repeats its text box
+_PICTURE_SIZES, _HALF_A_PAGE = ".//wp:extent[@cx][@cy][..//pic:pic]", 7_560_000 * 10_692_000 // 2  # A4, in EMU
 _CHARACTERS = {"tab": "\t", "ptab": "\t", "cr": "\n", "noBreakHyphen": "-"}
 
 
@@ -105,9 +107,12 @@ def word_text(source: Any, path: Path, max_chars: int) -> str:
     if size > most_bytes(max_chars) + 2**25:
         raise too_long(f"{path} unpacks to {size / 2**20:,.0f} MB, and", max_chars)
     with opening(path, "Word"):
-        text = _read(docx.Document(source))
+        text = _read(document := docx.Document(source))
     if len(text) > max_chars:
         raise too_long(str(path), max_chars)
     if not text.strip():
         raise ValueError(f"{path} has no text to read. If it holds a scan, run OCR on that first.")
+    sizes = (int(one.get("cx")) * int(one.get("cy")) for one in document.element.body.xpath(_PICTURE_SIZES))
+    if n_scans := sum(size > _HALF_A_PAGE for size in sizes):
+        warnings.warn(f"{path} has {n_scans:,} picture(s) as large as a page. Text in those needs OCR.", stacklevel=1)
     return text

@@ -30,7 +30,7 @@ from ..io.inputs import check_documents
 from ..io.writers import plain_rows
 from ..utils.time_limit import OutOfTime, check_time, time_limit
 
-# %% ../../nbs/ship/03_server.ipynb #5ec0ab25
+# %% ../../nbs/ship/03_server.ipynb #f0388b0d
 @dataclass(frozen=True)
 class Limits:
     "What the server takes."
@@ -42,9 +42,8 @@ class Limits:
 
 
 def _json(content: Any, status: int = 200, **headers: str) -> Response:
-    return Response(
-        json.dumps(content, default=str), status, headers, "application/json"
-    )  # in ASCII, as a lone surrogate needs
+    text = json.dumps(content, default=str)  # in ASCII, as a lone surrogate needs
+    return Response(text, status, headers, "application/json")
 
 
 class _Gate:
@@ -81,14 +80,14 @@ class _Gate:
         finally:
             self.n_under_way -= 1
 
-# %% ../../nbs/ship/03_server.ipynb #1fd95e7f
+# %% ../../nbs/ship/03_server.ipynb #85e72550
 class Options(BaseModel):
     "What to add to the answers."
 
     model_config = ConfigDict(extra="forbid")
     review: float | None = Field(None, gt=0, lt=1, description="Mark answers, so that this share of the rest is right.")
     evidence: bool = Field(False, description="Add the passages behind the answers.")
-    top: int = Field(1, ge=1, le=20, description="The passages for each answer.")
+    top: int | None = Field(None, ge=1, le=20, description="The passages for each answer; by default one.")
 
 
 class Texts(Options):
@@ -101,6 +100,7 @@ class Files(Options):
     "Documents as PDF, Word, HTML, Markdown or text files."
 
     files: list[UploadFile]
+    allow_scans: bool = Field(False, description="Answer from a PDF's other pages, though some are scans.")
 
 
 @contextmanager
@@ -134,11 +134,12 @@ def make_app(predictor: Predictor, limits: Limits) -> FastAPI:
         if len(documents) > limits.max_documents:
             raise HTTPException(413, f"A request may have {limits.max_documents:,} documents, not {len(documents):,}.")
 
-    def respond(items: pd.Series, options: Options) -> Response:
+    def respond(items: pd.Series, options: Options, **reading: Any) -> Response:
+        top = options.top or (1 if options.evidence else None)
         try:
             check_documents(items, predictor.pipeline.chunker.max_chars)
             review = predictor.reviewer(options.review)
-            found = answer(predictor.pipeline, items, review, options.top if options.evidence else None, isolated=True)
+            found = answer(predictor.pipeline, items, review, top, isolated=True, **reading)
         except OutOfTime:
             raise HTTPException(
                 504, f"The request took more than {limits.timeout:g} s. Send less, or raise --timeout."
@@ -149,9 +150,7 @@ def make_app(predictor: Predictor, limits: Limits) -> FastAPI:
         for row, (name, item), failure in zip(rows, items.items(), found.errors, strict=True):
             if isinstance(item, Path):
                 row |= {"file": name, "error": failure and str(failure).replace(str(item), str(name))}
-        content: dict[str, Any] = {"answers": rows} | (
-            {"evidence": _records(found.passages)} if options.evidence else {}
-        )
+        content: dict[str, Any] = {"answers": rows} | ({"evidence": _records(found.passages)} if top else {})
         return _json(content | ({"warning": review.warning} if review and review.warning else {}))
 
     @app.get("/health")
@@ -170,9 +169,8 @@ def make_app(predictor: Predictor, limits: Limits) -> FastAPI:
         "The same for files. Each row has its `file`, and an `error` if that cannot be read."
         check_count(body.files)
         with _on_disk(body.files) as paths:
-            return respond(
-                pd.Series(paths, pd.Index([file.filename for file in body.files], dtype=object), object), body
-            )
+            names = pd.Index([file.filename for file in body.files], dtype=object)
+            return respond(pd.Series(paths, names, object), body, allow_scans=body.allow_scans)
 
     return app
 

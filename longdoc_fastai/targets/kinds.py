@@ -29,7 +29,7 @@ from longdoc_fastai.targets.labels import (
     refuse_rows,
 )
 
-# %% ../../nbs/targets/01_kinds.ipynb #d630f1e6
+# %% ../../nbs/targets/01_kinds.ipynb #c35d03b7
 KINDS: dict[str, type["Target"]] = {}
 
 
@@ -192,7 +192,7 @@ class Target:
         fault, remedy = "A label is not in the vocab", "Add it to the vocab, or drop those rows."
         if not is_training:
             fault = "A label that no training row has is found only in the validation set,"
-            remedy = "Move some of its rows to the training set, drop them, or name every label in a vocab."
+            remedy = "Correct or drop those rows. Or train with some of them, or name every label in a vocab."
         refuse_rows(unknown, rows, column, bool, fault, remedy)
 
 

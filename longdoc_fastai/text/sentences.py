@@ -11,10 +11,14 @@ from itertools import pairwise
 
 from .chunks import BOUNDARIES
 
-# %% ../../nbs/text/05_sentences.ipynb #8ff0f6a7
+# %% ../../nbs/text/05_sentences.ipynb #298f78e8
 _REACH = 800
 _STRICT, _ANY_STOP = BOUNDARIES["sentence"]
 _FALLBACKS = [re.compile(pattern) for pattern in (r"[.!?…;:](?=\s)", r"[\n\f]", r"\s")]
+
+
+def _is_numbering(piece: str) -> bool:
+    return len(piece := piece.strip()) < 12 and bool(re.fullmatch(r"(\(?(\d+|[a-z]|[ivx]+)[.)]\s*)+", piece, re.I))
 
 
 def sentences_around(text: str, start: int, end: int) -> list[tuple[int, int]]:
@@ -26,6 +30,7 @@ def sentences_around(text: str, start: int, end: int) -> list[tuple[int, int]]:
         return [0] * (left == 0) + list(found) + [right] * (right == len(text))
 
     own = sorted({*cuts(_STRICT), *(cuts(_ANY_STOP) if text[left:right].islower() else ())})
+    own = [cut for last, cut in pairwise([left, *own]) if cut in (0, len(text)) or not _is_numbering(text[last:cut])]
     kinds = [own, *map(cuts, _FALLBACKS), [start, end]]
     first = next(max(found) for kind in kinds if (found := [cut for cut in kind if cut <= start]))
     last = next(min(found) for kind in kinds if (found := [cut for cut in kind if cut >= end]))

@@ -22,7 +22,7 @@ from ..text.tokens import without_folder
 from .run_state import labels_fingerprint, texts_fingerprint
 from .step import RecoveringLearner
 
-# %% ../../nbs/train/08_encoder_learner.ipynb #33f6bb9d
+# %% ../../nbs/train/08_encoder_learner.ipynb #fdfcbbba
 def _check_fits(state: Any, own: Any, file: Any) -> None:
     shapes, wanted = ({name: list(value.shape) for name, value in one.items()} for one in (state, own))
     for name in (name for name in wanted | shapes if shapes.get(name) != wanted.get(name)):
@@ -66,6 +66,11 @@ class EncoderLearner(RecoveringLearner):
     def load_encoder(self, file: Any, device: Any = None) -> Self:
         "Load the encoder that `save_encoder` wrote and, as fastai does, freeze it. It stays on its device."
         source = self._model_file(file) if isinstance(file, str | Path) and not self.ranks else file
+        if isinstance(source, Path) and not self.ranks and not source.exists():
+            raise FileNotFoundError(
+                f"There is no encoder in {source}. A name is looked up under this learner's path: if the other learner "
+                "had another, pass the path that save_encoder returned."
+            )
         state: Any = self._read(partial(torch.load, map_location="cpu", weights_only=True), source)
         named = self.model.adapter.renamed(state) if self.model.adapter else state
         _check_fits(named, self.model.encoder.state_dict(), file)

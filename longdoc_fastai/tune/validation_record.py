@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['state_of', 'KeptRecord', 'make_record', 'current_record']
 
-# %% ../../nbs/tune/06_validation_record.ipynb #dc5b2b64
+# %% ../../nbs/tune/06_validation_record.ipynb #d0177ccf
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from fastai.learner import Learner
 from torch import Tensor
 
 from ..data.block import documents_of
+from ..data.labelled_tables import holds_own_answers
 from ..inference.pipeline import batches_of
 from ..inference.review import ValidationRecord
 from ..model.vector_cache import checksum
@@ -22,7 +23,7 @@ from .blending import MOST_CHECKED, sample_rows
 from .held_out import head_scores, targets_of
 from ..words.familiarity import familiarity, known_pairs
 
-# %% ../../nbs/tune/06_validation_record.ipynb #eb32cca6
+# %% ../../nbs/tune/06_validation_record.ipynb #95117d1e
 def state_of(model: Any) -> bytes:
     "A hash of all that decides the scores of `model`."
     blend = [torch.tensor(model.blend.weights)] if model.blend else []
@@ -60,7 +61,11 @@ def make_record(learn: Learner, scores: Tensor | None = None) -> KeptRecord | No
     known = known_pairs((train[row].ids for row in sample_rows(len(train), 5000)), unknown)
     familiarities = np.array([familiarity(document.ids, known, unknown) for document in documents])
     facts = learn.backend.activate(found), targets_of(learn.dls.valid_ds, rows).numpy(), familiarities, known
-    return KeptRecord(ValidationRecord(*facts, short_keys(train.keys)[:100_000], keys), state_of(learn.model))
+    trained = (
+        np.union1d(short_keys(train.keys), learn.earlier_keys) if len(learn.earlier_keys) else short_keys(train.keys)
+    )
+    unchecked = np.array([holds_own_answers(learn.dls.valid_ds.items)])
+    return KeptRecord(ValidationRecord(*facts, trained[:100_000], keys, unchecked), state_of(learn.model))
 
 
 def current_record(learn: Learner) -> ValidationRecord | None:
