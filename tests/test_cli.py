@@ -66,7 +66,7 @@ def test_train_gives_the_model_of_the_python_api(arch):
     learn.fine_tune(2, 1e-3, freeze_epochs=1)
     assert torch.equal(weights(load_longdoc("model").model), weights(learn.model))
     assert result.stdout == "" and "accuracy" in result.stderr
-    assert {Path(name).suffix for name in os.listdir("model")} == {".json", ".safetensors", ".html"}
+    assert {Path(name).suffix for name in os.listdir("model")} == {".json", ".safetensors", ".html", ".md"}
     assert len(longdoc("predict", "model", "data.xlsx").stdout.splitlines()) == 19
 
 

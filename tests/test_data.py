@@ -169,7 +169,7 @@ def test_bad_data_is_refused(arch, case):
     [
         ({"token_budget": 15}, "token_budget=15 is below one chunk of 16.*Raise"),
         ({"pool": "atention"}, "Unknown pool 'atention'.*Did you mean 'attention'"),
-        ({"chunk_pool": "max"}, "Unknown chunk_pool"),
+        ({"chunk_pool": "median"}, "Unknown chunk_pool"),
         ({"backprop_frac": 0}, "backprop_frac must be above 0"),
         ({"n_out": 1}, "targets need 2 outputs"),
         ({"config": {"max_position_embeddings": 8}}, r"position_embeddings.weight \[8, 32\].*\[512, 32\]"),

@@ -73,7 +73,8 @@ def test_every_family_has_the_gradient_of_plain_pytorch(small_encoder, products,
     model, (x, _) = learn.model, learn.dls.valid.one_batch()
     found, n_products = gradient(model, model(x)[:, 0].sum()), len(products)
     assert relative_error(found, gradient(model, one_pass_scores(model, x)[:, 0].sum())) < 1e-4
-    assert len(products) == n_products > 0, "the encoder by itself must stay plain PyTorch"
+    assert len(products) == n_products, "the encoder by itself must stay plain PyTorch"
+    assert (n_products > 0) == (family != "gpt2")  # which has no `nn.Linear`
 
 
 def test_whatever_is_unusual_takes_the_usual_path(products, monkeypatch):

@@ -157,7 +157,7 @@ def test_save_and_load(arch):
     assert torch.equal(weights(make_quick_learner(arch).load(buffer).model), weights(learn.model))
 
 
-def test_an_export_holds_no_text_and_does_not_grow(arch):
+def test_an_export_holds_no_text_and_grows_only_by_its_validation_record(arch):
     sizes = []
     for n in (8, 600):
         df = make_df(n, n, longest=5)
@@ -170,7 +170,7 @@ def test_an_export_holds_no_text_and_does_not_grow(arch):
         with zipfile.ZipFile("export.pkl") as archive:
             assert not any(b"confidential" in archive.read(name) for name in archive.namelist())
         sizes.append(Path("export.pkl").stat().st_size)
-    assert abs(sizes[1] - sizes[0]) <= 128
+    assert sizes[1] - sizes[0] < 600 * 64
 
 
 def test_a_failed_export_loses_nothing(arch):

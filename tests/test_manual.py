@@ -39,6 +39,8 @@ def test_the_code_runs(page, arch, monkeypatch):
     write_pdf("new/contract.pdf", [words(50)])
     monkeypatch.setattr(demo, "load_addresses", make_df)
     monkeypatch.setattr(sweep, "run_in_a_fresh_process", sweep.Trial.run)  # test_memory.py starts real ones
+    if page.name == "train.md":  # the small encoder's tokenizer has no mask token
+        arch = TINY_BERT
     learn = make_learner(arch)
     names = {} if page.name == "README.md" else {"df": df, "arch": arch, "text": words(300), "learn": learn}
     if names:

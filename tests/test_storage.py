@@ -89,7 +89,7 @@ def test_the_folder_holds_no_pickle_text_or_path_and_its_encoder_is_plain(arch):
     learn.fit(1, 1e-2)
     learn.save_pretrained("model")
     for file in Path("model").iterdir():
-        assert file.suffix in (".json", ".safetensors")
+        assert file.suffix in (".json", ".safetensors") or file.name == "README.md"
         assert b"confidential" not in file.read_bytes() and arch.encode() not in file.read_bytes()
     ids = torch.tensor([[2, 5, 6, 3]])
     torch.testing.assert_close(AutoModel.from_pretrained("model")(ids)[0], learn.model.encoder.eval()(ids)[0])
@@ -155,7 +155,7 @@ def test_a_getter_that_cannot_be_saved_is_named(arch):
 
 def test_a_newer_format_and_any_damaged_file_are_refused(arch):
     make_quick_learner(arch).save_pretrained("model")
-    for file in Path("model").iterdir():
+    for file in set(Path("model").iterdir()) - {Path("model/README.md")}:  # which is the user's to edit
         whole = file.read_bytes()
         for damaged in (
             whole[: len(whole) // 2],

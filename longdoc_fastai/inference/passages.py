@@ -16,8 +16,8 @@ from .pipeline import CutText, DocumentPipeline, Scored
 from ..text.chunks import Sections
 from ..text.sentences import page_at, sentences_around
 
-# %% ../../nbs/inference/02_passages.ipynb #2600e0b8
-_ALL_UP_TO, _LEAST_CHARS = 64, 12
+# %% ../../nbs/inference/02_passages.ipynb #b20abbb2
+_ALL_UP_TO, _LEAST_CHARS = 64, 9
 
 
 def against_rivals(scores: np.ndarray, output: int, groups: Sequence[range]) -> np.ndarray:

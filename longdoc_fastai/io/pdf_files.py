@@ -17,7 +17,7 @@ import pypdfium2 as pdfium
 
 from ..utils.errors import name_rows, too_long
 
-# %% ../../nbs/io/01_pdf_files.ipynb #729a78c0
+# %% ../../nbs/io/01_pdf_files.ipynb #2cbab03a
 _ONE_AT_A_TIME = threading.Lock()  # PDFium is not safe for threads
 _OCR = "Run OCR on it first, as with `ocrmypdf --skip-text`"
 
@@ -52,10 +52,11 @@ def _read_pages(pdf: Any, path: Path, max_chars: int, allow_scans: bool) -> list
                 stamped += [number] * (n_letters > 0 and share > 0.8)
     if not any(text.strip() for number, text in enumerate(texts, start=1) if number not in stamped):
         raise ValueError(f"{path} has no text to read, as a scan has none. {_OCR}.")
-    if (refused := sorted({*scans, *stamped} - ({1} - {*scans}))) and not allow_scans:
+    refused = sorted(scans + [number for number in stamped if number > 1])
+    if refused and not allow_scans:
         raise ValueError(
-            f"{path} has a scan or picture in place of text on {_pages(refused)} of {len(texts):,}. {_OCR}; or read the other "
-            "pages with allow_scans=True (--allow-scans)."
+            f"{path} has a scan or picture in place of text on {_pages(refused)} of {len(texts):,}. {_OCR}; "
+            "or read the other pages with allow_scans=True (--allow-scans)."
         )
     if unread := sorted(scans + stamped):
         warnings.warn(f"{path} has little but a picture on {_pages(unread)}. Text in that needs OCR.", stacklevel=1)
