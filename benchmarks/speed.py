@@ -82,17 +82,20 @@ def make_learner(reviews: pd.DataFrame, chunk_len: int | None = None, **options:
     return longdoc_learner(dls, **options)
 
 
-def ours(reviews: pd.DataFrame, train: bool, **options: Any) -> dict[str, float]:
+def ours(reviews: pd.DataFrame, train: bool, with_loading: bool = True, **options: Any) -> dict[str, float]:
     learn, masks, inside = make_learner(reviews, **options), [], Stopwatch()
     learn.create_opt()
     encoder = learn.model.encoder
     encoder.register_forward_pre_hook(lambda _, __, inputs: masks.append(inputs["attention_mask"]), with_kwargs=True)
     for owner, name in ((encoder, "forward"), (torch.autograd, "grad"), (learn.opt, "step")):
         inside.wrap(owner, name)  # `autograd.grad` is the encoder's backward pass
+    start = perf_counter()
     with learn.no_bar(), learn.no_logging():
         learn.fit(1, RATE) if train else learn.predict_df(reviews.text)
     padding = 1 - sum(int(mask.sum()) for mask in masks) / sum(mask.numel() for mask in masks)
-    return {"padding": padding, "inside": inside.seconds}
+    return {"padding": padding, "inside": inside.seconds} | (
+        {} if with_loading else {"seconds": perf_counter() - start}
+    )
 
 
 def exported(reviews: pd.DataFrame, int8: bool) -> dict[str, float]:
@@ -166,6 +169,7 @@ CASES: dict[str, dict[str, Callable[[pd.DataFrame], dict[str, float]]]] = {
         "BELT": partial(belt, train=False),
         "Plain loop": partial(plain_loop, train=False),
         "Ours": partial(ours, train=False),
+        "Ours, once the model is loaded": partial(ours, train=False, with_loading=False),
         "Ours, without oneDNN": partial(without_onednn, case=partial(ours, train=False)),
         "Bare encoder": partial(ceiling, train=False),
         "ONNX": partial(exported, int8=False),

@@ -1092,6 +1092,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                               'longdoc_fastai/inference/review.py'),
                                                  'longdoc_fastai.inference.review.ValidationRecord.least_familiarity': ( 'inference/review.html#validationrecord.least_familiarity',
                                                                                                                          'longdoc_fastai/inference/review.py'),
+                                                 'longdoc_fastai.inference.review._design_effects': ( 'inference/review.html#_design_effects',
+                                                                                                      'longdoc_fastai/inference/review.py'),
                                                  'longdoc_fastai.inference.review.are_right': ( 'inference/review.html#are_right',
                                                                                                 'longdoc_fastai/inference/review.py'),
                                                  'longdoc_fastai.inference.review.check_review': ( 'inference/review.html#check_review',

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['lower_bound', 'confidence_cut', 'ValidationRecord', 'are_right', 'check_review', 'Review']
 
-# %% ../../nbs/inference/03_review.ipynb #dfd6d7ba
+# %% ../../nbs/inference/03_review.ipynb #a8779a26
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -13,20 +13,36 @@ from numbers import Real
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from ..targets.kinds import Target
 from ..utils.errors import OWN_ANSWERS
 
-# %% ../../nbs/inference/03_review.ipynb #1c6b4671
+# %% ../../nbs/inference/03_review.ipynb #b82b02bd
 def lower_bound(n_right: Any, n: Any, z: float = 1.645) -> Any:
     "Wilson's lower bound for the share behind `n_right` of `n`."
     return (n_right + z**2 / 2 - z * np.sqrt(n_right * (n - n_right) / n + z**2 / 4)) / (n + z**2)
 
 
-def confidence_cut(confidences: np.ndarray, are_right: np.ndarray, share: float) -> tuple[float, float]:
+def _design_effects(are_right: np.ndarray, documents: np.ndarray) -> np.ndarray:
+    "For the first 1, 2, 3, ... answers: the variance of their share by document, over that of independent answers."
+    right, n = are_right.astype(float), np.arange(1, len(are_right) + 1)
+    by_document = pd.Series(right).groupby(documents)
+    own_right, own_n, share = by_document.cumsum().to_numpy(), by_document.cumcount().to_numpy() + 1, right.cumsum() / n
+    # The sums over documents of right², right × n and n², each from what one answer adds.
+    steps = right * (2 * own_right - 1), own_right + right * (own_n - 1), 2 * own_n - 1
+    spread = sum(step.cumsum() * factor for step, factor in zip(steps, (1, -2 * share, share**2), strict=True))
+    return np.maximum(spread / np.maximum(n * share * (1 - share), 1e-3), 1)
+
+
+def confidence_cut(
+    confidences: np.ndarray, are_right: np.ndarray, share: float, documents: np.ndarray | None = None
+) -> tuple[float, float]:
     "The lowest confidence from which `share` of the answers are right, or infinity; and the most that they support."
     order = np.argsort(-confidences, kind="stable")
-    ranked, bounds = confidences[order], lower_bound(are_right[order].cumsum(), np.arange(1, len(order) + 1))
+    ranked, right = confidences[order], are_right[order]
+    effects = 1 if documents is None else _design_effects(right, documents[order])
+    bounds = lower_bound(right.cumsum() / effects, np.arange(1, len(order) + 1) / effects)
     bounds = np.where(np.diff(ranked, append=-1) < 0, bounds, 0)  # no cut parts equal confidences
     return float(ranked[bounds >= share].min(initial=np.inf)), float(bounds.max(initial=0))
 
@@ -65,7 +81,7 @@ def check_review(share: object, target: Target) -> None:
     if not (target.groups or target.has_threshold):
         raise ValueError("review needs labels, which are right or wrong, and this model predicts numbers.")
 
-# %% ../../nbs/inference/03_review.ipynb #f7207b8f
+# %% ../../nbs/inference/03_review.ipynb #b3682ff1
 class Review:
     "Marks the answers to check, so that `share` of the others are right."
 
@@ -82,7 +98,7 @@ class Review:
                 target.confidences(record.outputs, decoded),
                 are_right(target, decoded, record.targets),
             )
-            self.cut, most = confidence_cut(sure[known], right[known], share)
+            self.cut, most = confidence_cut(sure[known], right[known], share, known.nonzero()[0])
             rows = known.any(axis=1)
             self.row_cut = confidence_cut(sure.min(axis=1)[rows], (right | ~known).all(axis=1)[rows], share)[0]
             why = f"the {len(sure):,} validation rows support at most {int(100 * most) / 100}. Lower it, or add rows"
