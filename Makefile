@@ -8,7 +8,7 @@ QUIET := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 MPLBACKEND=agg
 DEVICE ?= standin
 TESTS ?= tests
 
-.PHONY: demo test test-device test-oldest test-install bundle bench docs lint export check-export upgrade
+.PHONY: demo test test-slow test-device test-oldest test-install bundle bench docs lint export check-export upgrade
 
 demo: .venv/.demo
 	$(BIN)/longdoc demo
@@ -16,8 +16,11 @@ demo: .venv/.demo
 test: .venv/.dev
 	$(QUIET) $(BIN)/nbdev-test --n-workers 2 --timing
 	$(QUIET) $(BIN)/nbdev-test examples
-	$(QUIET) $(BIN)/pytest -q -n 2 --dist worksteal --durations 20
+	$(QUIET) $(BIN)/pytest -q -n 2 --dist worksteal --durations 20 -m "not slow"
 	$(MAKE) test-device
+
+test-slow: .venv/.dev
+	$(QUIET) $(BIN)/pytest -q -n 2 --dist worksteal -m slow -x
 
 test-device: .venv/.dev
 	$(QUIET) $(BIN)/pytest -q -n 2 --dist worksteal --device $(DEVICE)

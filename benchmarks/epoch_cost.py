@@ -10,9 +10,9 @@ from longdoc_fastai import ChunkedTextDataLoaders, longdoc_learner, set_seed
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("data", type=Path)
-contracts = read_set(parser.parse_args().data, "cuad").query("split == 'train'").sample(12, random_state=0)
+contracts = read_set(parser.parse_args().data, "cuad").query("split == 'train'").sample(8, random_state=0)
 dls = ChunkedTextDataLoaders.from_df(contracts, label_col="labels", valid_pct=0, arch=MINILM, bs=2)
-for share in (1 / 8, 1 / 16, 1):
+for share in (1 / 8, 1):
     set_seed(0)
     learn = longdoc_learner(dls, pool="logsumexp", backprop_frac=share)
     with learn.no_bar(), learn.no_logging():

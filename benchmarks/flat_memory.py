@@ -21,7 +21,7 @@ CASES: dict[str, list[dict[str, Any]]] = {
         {"arch": "longformer", "n_tokens": 16_000, "chunk_len": 4096, "checkpoint_layers": True},
     ],
     "lora": [
-        {"arch": BERT, "n_tokens": 510 * 100, "chunk_len": 512, "token_budget": 1024, "lora": lora}
+        {"arch": BERT, "n_tokens": 126 * 100, "chunk_len": 128, "token_budget": 1024, "lora": lora}
         for lora in (None, 8)
     ],
 }

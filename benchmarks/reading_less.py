@@ -52,7 +52,7 @@ def dev_accuracy(folder: Path, way: str, epochs: int, seed: int) -> float:
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("folder", type=Path)
-parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
+parser.add_argument("--seeds", type=int, nargs="+", default=[0])
 options = parser.parse_args()
 # In forward passes of the encoder, a backward pass counting two: 3 x 1.375; 1.375 + 3 x 0.81; 1.19 + 4 x 0.69.
 for way, epochs in {"all afresh": 3, "kept vectors": 4, "kept lower layers": 5}.items():

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -197,8 +198,8 @@ def measure(data: str, work: str, name: str, threads: int) -> dict[str, float]:
     return {"seconds": perf_counter() - start, "peak": peak_mb()} | found
 
 
-def report(data: str, threads: int, rounds: int, only: str) -> None:
-    cases = [(work, name) for work in CASES for name in CASES[work] if only in f"{work} {name}"]
+def report(data: str, threads: int, rounds: int, only: list[str]) -> None:
+    cases = [(work, name) for work in CASES for name in CASES[work] if re.search("|".join(only), f"{work} {name}")]
     cases = [case for case in cases if "oneDNN" not in case[1] or kernels.onednn_is_faster()]
     runs: dict[tuple[str, str], list[dict[str, float]]] = {case: [] for case in cases}
     for work, name in cases * rounds:
@@ -223,7 +224,7 @@ if __name__ == "__main__":
     parser.add_argument("data", nargs="?", help="the folder that holds polarity.jsonl.gz")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--rounds", type=int, default=1, help="the table has the median of each case's rounds")
-    parser.add_argument("--only", default="", help="run the cases whose name holds this text")
+    parser.add_argument("--only", nargs="+", default=[""], help="run the cases whose name matches one of these")
     parser.add_argument("--case", type=json.loads, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.case:

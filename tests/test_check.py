@@ -34,11 +34,13 @@ def test_the_gpu_check_passes_nothing_without_a_gpu():
 
 
 @linux_only
+@pytest.mark.slow
 def test_the_gpu_check_works_on_a_cpu():
     assert_all_passed(run_offline(GPU_CHECK, "--device", "cpu"))
 
 
 @linux_only
+@pytest.mark.slow
 def test_under_accelerate_launch():
     launch = f"-m accelerate.commands.launch --multi_gpu --num_processes 2 --main_process_port {free_port()}"
     command = f"{launch} --main_process_ip 127.0.0.1 -m longdoc_fastai.cli check"

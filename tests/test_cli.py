@@ -222,6 +222,7 @@ def test_a_mistake_is_one_line(arch, model, command, message):
     assert sorted(os.listdir()) == ["data.csv", "theirs"]
 
 
+@pytest.mark.slow
 def test_a_killed_run_is_resumed_by_the_same_command(arch):
     make_df(40, 4).to_csv("data.csv")
     arguments = ["train", "data.csv", *small(arch), "--bs", "1", "--epochs", "3", "--checkpoint-every", "0.3", "--out"]
@@ -237,6 +238,7 @@ def test_a_killed_run_is_resumed_by_the_same_command(arch):
     assert sorted(os.listdir("killed")) == sorted(os.listdir("unbroken"))
 
 
+@pytest.mark.slow
 def test_accelerate_launch_gives_the_model_of_one_process(tmp_path):
     arch = save_small_encoder(tmp_path / "arch", "bert", hidden_dropout_prob=0.0)
     make_df().to_csv("data.csv")

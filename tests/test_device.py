@@ -102,6 +102,8 @@ def test_every_head_has_the_gradient_of_plain_pytorch_on_the_cpu(device, arch, o
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_so_has_every_family(device, small_encoder, family):
+    if family == "t5" and device.type not in ("cuda", "mps"):
+        pytest.skip("PyTorch unties shared weights on their way to the stand-in, as it does not for a GPU")
     assert_gradient_of_the_cpu(device, small_encoder(family), checkpoint_layers=family == "roberta")
 
 
@@ -224,7 +226,8 @@ def logs_of_steps(card, learn, *callbacks):
 def test_a_step_waits_once_however_long_the_documents(device, card, small_encoder, family, options):
     df = make_df(4, 0).assign(text=[words(n) for n in (5, 20, 100, 31)])
     learn = learner_on(device, small_encoder(family), df=df, data={"bs": 2, "shuffle": False}, dropout=True, **options)
-    assert logs_of_steps(card, learn) == [["a copy to the host"]], "only the recorder's, for the loss"
+    n_waits = 1 + ("backprop_frac" in options)  # the recorder's, for the loss; and the draw's, for the gradients' sizes
+    assert logs_of_steps(card, learn) == [["a copy to the host"] * n_waits]
 
 
 def test_a_loss_scale_adds_two_waits(device, card, arch):

@@ -88,6 +88,7 @@ def test_same_answer(arch, world, n_train, n_valid, split_docs):
 
 
 @pytest.mark.parametrize("world, split_docs", [(2, False), (3, False), (2, True)])
+@pytest.mark.slow
 def test_1210_items(arch, world, split_docs):
     options = {"longest": 20, "epochs": 2, "learner": {"token_budget": 2048}, "split_docs": split_docs}
     assert_same_as_one_process(world, train, arch, 1210, 1210, 200 * world, options)
@@ -163,6 +164,7 @@ def settle(world, arch):
     return {"weights": weights(learn.model), "epochs": len(learn.recorder.values)}
 
 
+@pytest.mark.slow
 def test_the_head_settles_for_as_many_global_batches(arch):
     assert assert_same_as_one_process(2, settle, arch)["epochs"] == 12
 

@@ -17,6 +17,7 @@ from longdoc_fastai import load_learner
 
 EXAMPLE = Path(__file__).parents[1] / "examples" / "train.py"
 TOOLS = Path(sys.executable).parent
+pytestmark = pytest.mark.slow
 ENVIRONMENT = LOOPBACK | {"ACCELERATE_USE_CPU": "true"}
 
 

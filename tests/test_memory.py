@@ -170,6 +170,7 @@ def test_plan_counts_the_data_and_the_memory(wide):
     assert make_learner(wide, df, opt_func=SGD).plan().optimizer_mb == 0
 
 
+@pytest.mark.slow
 def test_a_sweep_goes_on_after_a_pair_that_does_not_fit(wide):
     Path("sweep.csv").write_text("")
     options = {"token_budget": 512, "max_memory": "2GB", "csv": "sweep.csv", "device": "cpu"}
@@ -189,6 +190,7 @@ def test_a_sweep_goes_on_after_a_pair_that_does_not_fit(wide):
     assert len(plot_sweep(stored).get_legend_handles_labels()[1]) == 3
 
 
+@pytest.mark.slow
 def test_a_sweep_keeps_its_rows_and_reports_an_error_that_is_not_memory(arch):
     def fails_the_second_time(parameters, lr):
         if len(Path("sweep.csv").read_text().splitlines()) > 1:

@@ -92,7 +92,7 @@ def test_int8_from_the_command_line_and_a_process_without_torch(arch):
     assert run.stdout.split() == [table.prediction[0]] == pd.read_excel("a.xlsx").prediction.tolist(), run.stderr
 
     assert "holds a saved model" in longdoc("export", "model", "--out", "model", fails=True).stderr
-    for opener, folder, message in ((Predictor, "model", "longdoc export"), (load_longdoc, "export", "with Predictor")):
+    for opener, folder, message in ((Predictor, "model", "longdoc export"), (load_longdoc, "export", "for Predictor")):
         with pytest.raises(ValueError, match=message):
             opener(folder)
     Path("export/head.onnx").write_bytes(b"")

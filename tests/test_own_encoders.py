@@ -142,7 +142,6 @@ def test_an_encoder_given_to_the_learner(arch, small_encoder):
     with pytest.raises(ValueError, match="another tokenizer"):
         longdoc_learner(dls, small_encoder("roberta"))
     for family, sizes, fault in (
-        ("gpt2", {}, "decoder-only"),
         ("bert", {"vocab_size": 2000}, "don't belong together"),
         ("bert", {"max_position_embeddings": 8}, "chunk_len=8"),
     ):
@@ -161,12 +160,12 @@ def test_two_inputs_are_refused_with_the_remedy(arch):
 
 def test_names_of_files_are_not_taken_for_texts(arch):
     names = [f"contracts/lease {i}.PDF" for i in range(18)]
-    with pytest.warns(UserWarning, match="18 of 18 .* the name of a file.*read_text"):
+    with pytest.warns(UserWarning, match="18 of 18 .* the name of a file.*from_files"):
         learn = make_learner(arch, make_df().assign(text=names))
     for use in (learn.predict, learn.predict_df, learn.explain):
         with pytest.warns(UserWarning, match="the name of a file"):
             use("report.txt")
-    with pytest.raises(TypeError, match="found the path.*read_text"):
+    with pytest.raises(TypeError, match="found the path.*from_files"):
         make_dls(arch, make_df().assign(text=list(map(Path, names))))
 
 

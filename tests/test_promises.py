@@ -84,6 +84,7 @@ def test_running_out_of_memory_is_survived_with_a_warning(arch):
     assert outcome.result == 256 and "Out of memory" in outcome.output, outcome.output
 
 
+@pytest.mark.slow
 def test_the_command_line_resumes_in_a_later_epoch_and_writes_a_clean_log(arch):
     make_df(80, 8).to_csv("data.csv")
     default_learner(arch).save_pretrained("model")

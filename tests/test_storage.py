@@ -51,6 +51,7 @@ pd.to_pickle({f.name: load_longdoc(f).predict_df(json.loads(sys.argv[1])) for f 
 """
 
 
+@pytest.mark.slow
 def test_every_head_target_and_family_in_a_fresh_offline_process(small_encoder, tmp_path):
     shutil.copytree(small_encoder("bert"), "original")
     cases = {f"{pool} {kind}": ("original", kind, {"pool": pool}) for pool in HEADS for kind in TARGETS}

@@ -242,7 +242,9 @@ def test_bad_input_to_predict(trained):
 
 def test_predict_df_shows_progress_only_on_a_long_job(arch, monkeypatch):
     bars, trained = [], longdoc_learner(make_dls(arch))
-    monkeypatch.setattr(progress, "progress_bar", lambda items, total, leave: bars.append(total) or L(items))
+    monkeypatch.setattr(
+        "fastprogress.fastprogress.progress_bar", lambda items, total, leave: bars.append(total) or L(items)
+    )
     monkeypatch.setattr(progress, "monotonic", itertools.count(step=4).__next__)
     assert len(trained.predict_df("red")) == 1 and bars == []
     assert len(trained.predict_df(TEXTS)) == 3 and bars == [2]
