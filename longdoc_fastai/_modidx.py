@@ -1275,6 +1275,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
             'longdoc_fastai.io.sheets': { 'longdoc_fastai.io.sheets._add_sheet': ( 'io/sheets.html#_add_sheet',
                                                                                    'longdoc_fastai/io/sheets.py'),
                                           'longdoc_fastai.io.sheets._cell': ('io/sheets.html#_cell', 'longdoc_fastai/io/sheets.py'),
+                                          'longdoc_fastai.io.sheets._height': ('io/sheets.html#_height', 'longdoc_fastai/io/sheets.py'),
                                           'longdoc_fastai.io.sheets._width': ('io/sheets.html#_width', 'longdoc_fastai/io/sheets.py'),
                                           'longdoc_fastai.io.sheets.stored_text': ( 'io/sheets.html#stored_text',
                                                                                     'longdoc_fastai/io/sheets.py'),

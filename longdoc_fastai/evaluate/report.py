@@ -66,7 +66,7 @@ def _reliability(bins: pd.DataFrame) -> str:
     named = bins.set_axis(pd.Index([f"{i / 10:.1f} to {(i + 1) / 10:.1f}" for i in bins.index], name="bin"))
     return f'<div style="display:flex;flex-wrap:wrap;gap:1.5em">{chart}{_table(named)}</div>'
 
-# %% ../../nbs/evaluate/04_report.ipynb #6d94c776
+# %% ../../nbs/evaluate/04_report.ipynb #7a512868
 @dataclass(frozen=True, repr=False, eq=False)
 class Evaluation:
     "How good a model is on some labelled documents. It displays itself."
@@ -198,7 +198,10 @@ class Evaluation:
             "Precision: of the times that a label is given, the share that is right. "
             "Recall: of the documents that have it (its support), the share that is found."
         )
-        parts.append(_section("For each label", note * bool(self.target.labels), _table(self.per_label)))
+        shown = self.per_label.copy()
+        if self.target.labels:  # no score can be told for a label that no document has
+            shown.loc[shown.support == 0, ["precision", "recall", "f1"]] = np.nan
+        parts.append(_section("For each label", note * bool(self.target.labels), _table(shown)))
         if self.calibration is not None:
             note = (
                 "Each row counts one label's documents."

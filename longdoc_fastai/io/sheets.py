@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['MOST_CHARS', 'stored_text', 'write_workbook']
 
-# %% ../../nbs/io/11_sheets.ipynb #1ce0cc34
+# %% ../../nbs/io/11_sheets.ipynb #8b155517
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, BinaryIO
 
 import pandas as pd
@@ -18,10 +18,10 @@ from openpyxl.utils import get_column_letter
 
 from .writers import plain_rows
 
-# %% ../../nbs/io/11_sheets.ipynb #dbdaa55e
+# %% ../../nbs/io/11_sheets.ipynb #d143bfbe
 MOST_CHARS, _MOST_ROWS, _MOST_COLUMNS, _WIDEST = 32_767, 1_048_575, 16_384, 90
 _NEEDS_ESCAPE = re.compile(r"_(?=x[0-9A-Fa-f]{4}_)|[\x00-\x08\x0b-\x1f\ufffe\uffff]")
-_TOP, _WRAPPED = Alignment(vertical="top"), Alignment(vertical="top", wrap_text=True)
+_CENTRED, _WRAPPED = Alignment("center", "top"), Alignment(vertical="top", wrap_text=True)
 
 
 def stored_text(text: str) -> str:
@@ -36,23 +36,29 @@ def _cell(sheet: Any, value: Any, is_share: bool = False) -> Any:
         cell = WriteOnlyCell(sheet, value)
         if isinstance(value, float):
             cell.number_format = "0.0%" if is_share else "0.00#"
-        cell.alignment = _TOP
+        elif isinstance(value, bool):
+            cell.number_format = '"TRUE";"TRUE";"FALSE"'  # or LibreOffice shows 1 and 0
+        cell.alignment = _CENTRED
         return cell
     if len(text := stored_text(str(value))) > MOST_CHARS:
         raise ValueError(f"A cell of a workbook cannot hold the {len(text):,} characters of {text[:30]!r}. Write CSV.")
     cell = WriteOnlyCell(sheet, text)
-    cell.data_type, cell.alignment = "s", _WRAPPED if len(text) < 3000 else _TOP
+    cell.data_type, cell.alignment = "s", _WRAPPED
     cell.quotePrefix = text.lstrip().startswith(tuple("=+-@#0123456789"))
     return cell
 
 
 def _width(name: str, column: pd.Series) -> float:
-    longest = (
-        7 if pd.api.types.is_numeric_dtype(column) else max((len(str(cell)) for cell in column.dropna()), default=0)
-    )
-    return max(
-        min(longest + 3, _WIDEST if name == "passage" else 50), min(len(name) + 5, 28)
-    )  # room for the filter's arrow
+    is_number = pd.api.types.is_numeric_dtype(column)
+    longest = 7 if is_number else max((len(str(cell)) for cell in column.dropna()), default=0)
+    for_title = min(len(name) + 5, 28)  # with room for the filter's arrow
+    return max(min(longest + 3, _WIDEST if name == "passage" else 50), for_title)
+
+
+def _height(row: Sequence[Any], widths: Sequence[float], most_lines: int) -> float:
+    "In points. Not every program fits a row to its text."
+    lines = (len(cell) // (0.9 * width) for cell, width in zip(row, widths, strict=True) if isinstance(cell, str))
+    return 15 * min(max(lines, default=0) + 1, most_lines)
 
 
 def _add_sheet(book: Workbook, title: str, table: pd.DataFrame) -> None:
@@ -62,18 +68,19 @@ def _add_sheet(book: Workbook, title: str, table: pd.DataFrame) -> None:
         )
     sheet, names = book.create_sheet(title), list(map(str, table.columns))
     sheet.freeze_panes, sheet.auto_filter.ref = "B2", f"A1:{get_column_letter(len(names))}{len(table) + 1}"
-    for number, name in enumerate(names):
-        sheet.column_dimensions[get_column_letter(number + 1)].width = _width(name, table.iloc[:, number])
+    widths = [_width(name, table.iloc[:, number]) for number, name in enumerate(names)]
+    for number, width in enumerate(widths, start=1):
+        sheet.column_dimensions[get_column_letter(number)].width = width
+    sheet.row_dimensions[1].height = _height(names, widths, 4)
     header = [_cell(sheet, name) for name in names]
     for cell in header:
-        cell.font, cell.fill = Font(bold=True), PatternFill("solid", fgColor="DDE6F0")
+        cell.font, cell.fill = Font("Calibri", 11, bold=True), PatternFill("solid", fgColor="DDE6F0")
     sheet.append(header)
     are_shares = [name.startswith(("p_", "confidence", "probability")) for name in names]
-    marked, flags = (
-        PatternFill("solid", fgColor="FFF2CC"),
-        [i for i, name in enumerate(names) if name.startswith("needs_review")],
-    )
-    for row in plain_rows(table):
+    marked = PatternFill("solid", fgColor="FFF2CC")
+    flags = [i for i, name in enumerate(names) if name.startswith("needs_review")]
+    for number, row in enumerate(plain_rows(table), start=2):
+        sheet.row_dimensions[number].height = _height(row, widths, 25 if "passage" in names else 3)
         cells = [_cell(sheet, *pair) for pair in zip(row, are_shares, strict=True)]
         for i in (i for i in flags if row[i] is True):
             cells[i].fill = marked
