@@ -143,6 +143,7 @@ def parts_alone(learn: LongDocLearner, test: pd.DataFrame) -> dict[str, float]:
 
 def run(folder: Path, recipe: Recipe, seed: int, known: dict[bytes, np.ndarray], options: Any) -> dict[str, float]:
     df, is_frozen = read(folder, recipe, seed), not recipe.epochs
+    df = df.drop(df[df.split == "test"].sample(frac=1, random_state=0).index[options.n_test or len(df) :])
     set_seed(seed)
     learn = learner_for(folder, df, recipe, **{"max_chunks": 4} if options.start_only else {})
     if is_frozen:
@@ -172,6 +173,7 @@ if __name__ == "__main__":
     parser.add_argument("name", choices=RECIPES)
     parser.add_argument("--seeds", type=int, nargs="*", default=[0, 1, 2])
     parser.add_argument("--n-train", type=int, nargs="+", default=[None], help="draw so many training documents")
+    parser.add_argument("--n-test", type=int, help="draw so many test documents, for a slow encoder")
     parser.add_argument("--split", choices=["dev", "test"], default="test")
     parser.add_argument("--start-only", action="store_true", help="read the first four chunks, which are 504 tokens")
     parser.add_argument("--evidence", action="store_true", help="also check the top passages, on ContractNLI")

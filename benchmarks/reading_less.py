@@ -10,7 +10,7 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
-from accuracy import RECIPES, learner_for, read
+from accuracy import RECIPES, learner_for, read, test_scores
 
 from longdoc_fastai import set_seed
 from longdoc_fastai.model import two_passes
@@ -38,7 +38,7 @@ class KeptVectors(two_passes._SampledPasses):
 
 def dev_accuracy(folder: Path, way: str, epochs: int, seed: int) -> float:
     recipe = RECIPES["contractnli-tiny-eighth"]
-    recipe = replace(recipe, learner=recipe.learner | {"words": False})
+    recipe = replace(recipe, learner=recipe.learner | {"words": False}, n_train=150)
     set_seed(seed)
     learn = learner_for(folder, read(folder, recipe, seed), recipe)
     if way == "kept lower layers":  # freezing them gives the same model as keeping their output
@@ -47,7 +47,7 @@ def dev_accuracy(folder: Path, way: str, epochs: int, seed: int) -> float:
     keeping = patch.object(two_passes, "_SampledPasses", KeptVectors) if way == "kept vectors" else nullcontext()
     with keeping, learn.no_bar(), learn.no_logging():
         learn.fine_tune(epochs, keep_better=False)
-    return 100 * learn.evaluate().summary["accuracy"]
+        return test_scores(learn, read(folder, replace(recipe, n_train=None), seed).query("split == 'dev'"))[0]
 
 
 parser = argparse.ArgumentParser(description=__doc__)

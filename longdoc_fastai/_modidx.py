@@ -1511,6 +1511,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                  'longdoc_fastai/model/adapters.py'),
                                                'longdoc_fastai.model.adapters.Adapter.renamed': ( 'model/adapters.html#adapter.renamed',
                                                                                                   'longdoc_fastai/model/adapters.py'),
+                                               'longdoc_fastai.model.adapters._add_in_place': ( 'model/adapters.html#_add_in_place',
+                                                                                                'longdoc_fastai/model/adapters.py'),
                                                'longdoc_fastai.model.adapters.check_lora': ( 'model/adapters.html#check_lora',
                                                                                              'longdoc_fastai/model/adapters.py'),
                                                'longdoc_fastai.model.adapters.plain_encoder': ( 'model/adapters.html#plain_encoder',

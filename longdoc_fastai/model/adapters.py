@@ -5,12 +5,14 @@
 # %% auto #0
 __all__ = ['LORA_LR_MULT', 'check_lora', 'Adapter', 'plain_encoder', 'trained_groups']
 
-# %% ../../nbs/model/09_adapters.ipynb #319ff60b
+# %% ../../nbs/model/09_adapters.ipynb #fe43e769
 from collections.abc import Mapping
 from copy import deepcopy
+from functools import partial
 from numbers import Integral
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.pytorch_utils import Conv1D
@@ -19,7 +21,7 @@ from ..compat import checkpointed_layers, enable_layer_checkpointing, remove_cap
 from .devices import cpu_copy
 from ..utils.errors import check_count, import_extra
 
-# %% ../../nbs/model/09_adapters.ipynb #ec77f8ac
+# %% ../../nbs/model/09_adapters.ipynb #e2f6ac9f
 LORA_LR_MULT = 10  # an adapter starts at zero, and has few weights to move
 
 
@@ -33,6 +35,15 @@ def check_lora(lora: object) -> None:
         raise ValueError(f"A {type(lora).__name__} cannot be merged into the encoder's weights. Use a LoraConfig.")
 
 
+def _add_in_place(layer: Any, states: Tensor) -> Tensor:
+    "A LoRA layer's `forward`. peft's own frees three large tensors, whose space a CPU's small ones then split up."
+    if layer.merged or layer.disable_adapters or not states.is_cpu or torch.is_autocast_enabled("cpu"):
+        return type(layer).forward(layer, states)
+    (name,), rows = layer.active_adapters, states.flatten(end_dim=-2)
+    low, result = layer.lora_A[name](rows), layer.base_layer(rows)
+    return result.addmm_(low, layer.lora_B[name].weight.T, alpha=layer.scaling[name]).unflatten(0, states.shape[:-1])
+
+
 class Adapter:
     "Adds a peft adapter to `encoder`, and freezes the rest of it."
 
@@ -44,6 +55,9 @@ class Adapter:
             config = peft.LoraConfig(r=int(lora), lora_alpha=2 * int(lora), **options)
         config.task_type, config.inference_mode = None, False  # the head is ours
         self._tuner = peft.get_peft_model(encoder, config).base_model
+        for layer in encoder.modules() if isinstance(lora, Integral) else ():
+            if isinstance(layer, peft.tuners.lora.Linear) and isinstance(layer.base_layer, nn.Linear):
+                layer.forward = partial(_add_in_place, layer)
         self.trained = {name for name, parameter in encoder.named_parameters() if parameter.requires_grad}
         self.settings = {
             f"lora's {name}": sorted(value) if isinstance(value, set) else value
