@@ -53,8 +53,6 @@ RECIPES = {
     "polarity-tiny": Recipe("polarity", TINY_BERT, 3),
     "polarity": Recipe("polarity", E5, 1, 5e-5, {"bs": 4}, {"backprop_frac": 0.25}),
     "tiny": Recipe("polarity", TINY_BERT, 3, 2e-4),
-    "tiny-half": Recipe("polarity", TINY_BERT, 3, 2e-4, learner={"backprop_frac": 0.5}),
-    "tiny-quarter": Recipe("polarity", TINY_BERT, 3, 2e-4, learner={"backprop_frac": 0.25}),
     "tiny-random": Recipe("polarity", TINY_BERT, 3, 2e-4, data={"max_chunks": 4, "keep": "random"}),
 }
 
