@@ -73,7 +73,7 @@ def report_processes(folder: str) -> None:
 
 
 def report_server(data: str, folder: str) -> None:
-    texts, port = read_set(Path(data), "polarity").query("split == 'test'").text.tolist(), free_port()
+    texts, port = read_set(Path(data), "polarity").query("split == 'test'").text[:100].tolist(), free_port()
     predictor, client = open_model(folder), httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False)
 
     def rate(call: Any, items: list[Any], n_threads: int = 8) -> float:
@@ -97,7 +97,7 @@ def report_server(data: str, folder: str) -> None:
             print("Reviews a second: one call {:.1f}, 8 threads {:.1f}, ".format(*rates), end="")
             print(f"8 clients {rate(post, texts):.1f}")
             for done in range(2000, 10_001, 2000):
-                per_second = rate(post, [text[:200] for text in texts] * 5)
+                per_second = rate(post, [text[:200] for text in texts] * 20)
                 memory = psutil.Process(server.pid).memory_info().rss / 2**20
                 print(f"{done:,} short requests without an error: {per_second:.0f} a second, {memory:.0f} MB")
         finally:
