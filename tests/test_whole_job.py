@@ -16,8 +16,9 @@ from openpyxl.utils.escape import unescape
 from targets import KINDS, noisy_df, trained
 from test_cli import longdoc, small
 
-from longdoc_fastai import load_longdoc
+from longdoc_fastai import ChunkedTextDataLoaders, load_longdoc, longdoc_learner
 from longdoc_fastai.cli import learners
+from longdoc_fastai.data.evidence import marks_of
 
 
 def as_a_user(*arguments, exit_code=0):
@@ -166,3 +167,26 @@ def test_a_models_own_answers_are_not_taken_for_checked_labels(arch):
     assert "checked every row" in longdoc("evaluate", "model", "answers.xlsx").stdout
     pd.read_excel("answers.xlsx").drop(columns="n_chunks").to_csv("checked.csv")
     assert "checked every row" not in longdoc("train", "checked.csv", *options).stderr
+
+
+def test_the_report_of_folds_says_whose_labels_they_are(arch):
+    noisy_df(24).drop(columns="is_valid").assign(prediction="red", n_tokens=9, n_chunks=1).to_csv("answers.csv")
+    longdoc("train", "answers.csv", "--arch", arch, "--out", "model", "--epochs", 0, "--freeze-epochs", 1, "--folds", 2)
+    assert "checked every row" in Path("model/report.html").read_text()
+
+
+def test_a_checked_table_still_loses_its_unreadable_files(arch):
+    df = noisy_df(24).assign(prediction="red", n_tokens=9, error=None)
+    df.loc[3, ["label", "error"]] = None, "It is a scan."
+    df.to_csv("checked.csv")
+    with pytest.warns(UserWarning, match="has an error in"):
+        assert len(learners.all_rows(learners.training_data(Path("checked.csv"), arch=arch))[0]) == 23
+
+
+def test_marks_keep_their_label_when_going_on_with_fewer_labels(arch):
+    df = pd.DataFrame({"text": ["red blue", "blue red", "red red"] * 6, "label": list("abc") * 6})
+    longdoc_learner(ChunkedTextDataLoaders.from_df(df, arch=arch)).save_pretrained("model")
+    fewer = df[df.label != "a"]
+    fewer.assign(why=[{label: "red"} for label in fewer.label]).to_csv("more.csv")
+    dataset = learners.Recipe(Path("more.csv"), start=Path("model"), evidence_col="why").dls.train_ds
+    assert [dataset.vocab[marks[0][0]] for marks in marks_of(dataset)] == dataset.items.label.tolist()

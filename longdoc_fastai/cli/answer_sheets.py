@@ -37,13 +37,13 @@ def _joined(cell: Any) -> Any:
     return "; ".join(map(str, cell)) if isinstance(cell, list) else cell
 
 
-def answers_sheet(table: pd.DataFrame, n_names: int, target: Target, texts: pd.Series | None) -> pd.DataFrame:
-    "The sheet for a `table` of predictions, whose first `n_names` columns name the documents."
+def answers_sheet(table: pd.DataFrame, target: Target, texts: pd.Series | None) -> pd.DataFrame:
+    "The sheet for a `table` of predictions, whose first column names the documents."
     found = _label_cells(table, target).items()
     labels = {f"label_{name}" if name in table else name: cells for name, cells in found}
     marks = [name for name in ("needs_review", "confidence", "labels_to_review", "error") if name in table]
     marks = [name for name in marks if name != "error" or table.error.notna().any()]
-    front, rest = table.iloc[:, :n_names], table.iloc[:, n_names:].drop(columns=[*marks, "error"], errors="ignore")
+    front, rest = table.iloc[:, :1], table.iloc[:, 1:].drop(columns=[*marks, "error"], errors="ignore")
     parts = [front, pd.DataFrame(labels), table[marks], rest]
     if target.choices:  # each question has its mark beside it
         cells = pd.concat([pd.DataFrame(labels), rest], axis=1)

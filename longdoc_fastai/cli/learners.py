@@ -24,6 +24,7 @@ from fastai.torch_core import set_seed
 from .sources import is_folder, table_arguments
 from ..data.block import chunker_of, columns_of, documents_of, text_input
 from ..data.dataloaders import ChunkedTextDataLoaders
+from ..data.evidence import with_marks_for
 from ..data.target_blocks import block_of, target_of
 from ..evaluate.metrics import usual_metrics
 from ..inference.model_folder import holds_export, only_predicts, read_record, read_settings
@@ -78,6 +79,7 @@ def split_anew(dls: DataLoaders, rows: pd.DataFrame, is_valid: np.ndarray, targe
     options |= chunker.settings
     options |= {"label_col": target.columns, "label_delim": target.label_delim, "absent": target.absent}
     options |= {"text_col": text_col, "valid_col": "is_valid", "y_block": block_of(target), "bs": dls.train.bs}
+    rows = with_marks_for(rows, target_of(dls.train_ds).labels, target.labels)
     return ChunkedTextDataLoaders.from_df(rows.assign(is_valid=is_valid), **options)
 
 # %% ../../nbs/cli/04_learners.ipynb #ec51f5b4

@@ -75,7 +75,7 @@ class _Job:
         column = pd.concat(texts).rename(self.text_col if isinstance(self.text_col, str) else "text") if texts else None
         if not self.n_names:  # the rows are about to be sorted
             table.insert(0, "document", table.index + 1)
-        answers = answers_sheet(table, 1, self.pipeline.target, column)
+        answers = answers_sheet(table, self.pipeline.target, column)
         return {"Answers": answers} | ({"Passages": self.passages_in(answers.index)} if self.top else {})
 
 

@@ -20,6 +20,7 @@ from fastai.torch_core import rank_distrib, set_seed
 
 from .learners import Recipe, all_rows, split_anew
 from ..data.block import documents_of
+from ..data.labelled_tables import holds_own_answers
 from ..data.target_blocks import target_of
 from ..evaluate.report import REPORT_TITLE, Evaluation
 from ..inference.model_folder import check_destination
@@ -28,6 +29,7 @@ from ..learner import LongDocLearner
 from ..text.tokens import is_saved_model
 from ..train.resume import ResumeCallback
 from ..tune.held_out import deal_folds, targets_of
+from ..utils.errors import OWN_ANSWERS
 from ..utils.whole_files import remove_partial_files
 
 # %% ../../nbs/cli/05_training.ipynb #d5e7db08
@@ -90,6 +92,7 @@ def _cross_validate(recipe: Recipe, runs: list[_Run]) -> Evaluation:
     notes = [
         f"Cross-validation: each document was scored by a model that had not met it. {target.metric} by fold: {each}."
     ]
+    notes += [OWN_ANSWERS] * holds_own_answers(rows)
     notes += ["The saved model may have been trained on some of them."] * bool(recipe.start)
 
     def joined(name: str) -> Any:

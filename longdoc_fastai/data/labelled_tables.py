@@ -37,17 +37,20 @@ def label_columns(options: Mapping[str, Any]) -> list[Hashable]:
     return [] if options.get("is_lm") else as_columns(options.get("label_col", "label"))
 
 
-def holds_own_answers(rows: Any) -> bool:
-    "Whether `rows` are a table that `longdoc predict` wrote."
+def _is_our_table(rows: Any, column: str) -> bool:
     columns = list(map(str, getattr(rows, "columns", ())))
-    return {"n_tokens", "n_chunks"} <= set(columns) and any(name.startswith("prediction") for name in columns)
+    return {"n_tokens", column} <= set(columns) and any(name.startswith("prediction") for name in columns)
+
+
+def holds_own_answers(rows: Any) -> bool:
+    "Whether `rows` are a table that `longdoc predict` wrote, and nobody has said that it is checked."
+    return _is_our_table(rows, "n_chunks")
 
 
 def _without_failed_rows(df: pd.DataFrame) -> pd.DataFrame:
-    if not holds_own_answers(df):
-        return df
-    warnings.warn(OWN_ANSWERS, stacklevel=1)
-    if "error" not in df or (are_good := df.error.map(is_missing)).all():
+    if holds_own_answers(df):
+        warnings.warn(OWN_ANSWERS, stacklevel=1)
+    if not _is_our_table(df, "error") or (are_good := df.error.map(is_missing)).all():
         return df
     rows = name_rows(df.index[~are_good].tolist())
     warnings.warn(

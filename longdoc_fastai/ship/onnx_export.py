@@ -73,8 +73,8 @@ def _compare(learn: Learner, exported: Backend, documents: list[Document], kind:
 def _check_float(learn: Learner, folder: Path, settings: dict[str, Any]) -> ExportCheck:
     pipeline, texts = exported_pipeline(folder, settings, clean=learn.chunker.clean), _made_up(learn)
     documents = list(map(learn.chunker.cut, texts))
-    ours, exported = (one.batch(list(map(one.cut, texts))) for one in (learn.chunker, pipeline.chunker))
-    if not np.array_equal(ours, exported):
+    exported = pipeline.chunker.batch(list(map(pipeline.chunker.cut, texts)))
+    if not np.array_equal(learn.chunker.batch(documents), exported):
         raise ValueError("The exported tokenizer reads texts differently, so nothing was written. Use save_pretrained.")
     check, size = _compare(learn, pipeline.backend, documents, "made-up texts")
     if not check.largest_difference < 1e-3 * max(size, 1):

@@ -27,7 +27,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from ..inference.answers import answer
 from ..inference.predictor import Predictor
 from ..io.inputs import check_documents
-from ..io.writers import plain_rows
+from ..io.writers import plain_records
 from ..utils.time_limit import OutOfTime, check_time, time_limit
 
 # %% ../../nbs/ship/03_server.ipynb #f0388b0d
@@ -116,10 +116,6 @@ def _on_disk(files: list[UploadFile]) -> Iterator[list[Path]]:
         yield paths
 
 
-def _records(table: pd.DataFrame) -> list[dict[Any, Any]]:
-    return [dict(zip(table.columns, row, strict=True)) for row in plain_rows(table)]
-
-
 def make_app(predictor: Predictor, limits: Limits) -> FastAPI:
     "The ASGI application."
     app = FastAPI(title="longdoc", summary="Answers and evidence for long documents.", redoc_url=None)
@@ -146,11 +142,11 @@ def make_app(predictor: Predictor, limits: Limits) -> FastAPI:
             ) from None
         except ValueError as error:
             raise HTTPException(422, str(error)) from None
-        rows = _records(found.table)
+        rows = plain_records(found.table)
         for row, (name, item), failure in zip(rows, items.items(), found.errors, strict=True):
             if isinstance(item, Path):
                 row |= {"file": name, "error": failure and str(failure).replace(str(item), str(name))}
-        content: dict[str, Any] = {"answers": rows} | ({"evidence": _records(found.passages)} if top else {})
+        content: dict[str, Any] = {"answers": rows} | ({"evidence": plain_records(found.passages)} if top else {})
         return _json(content | ({"warning": review.warning} if review and review.warning else {}))
 
     @app.get("/health")

@@ -65,7 +65,7 @@ def make_record(learn: Learner, scores: Tensor | None = None) -> KeptRecord | No
         np.union1d(short_keys(train.keys), learn.earlier_keys) if len(learn.earlier_keys) else short_keys(train.keys)
     )
     unchecked = np.array([holds_own_answers(learn.dls.valid_ds.items)])
-    return KeptRecord(ValidationRecord(*facts, trained[:100_000], keys, unchecked), state_of(learn.model))
+    return KeptRecord(ValidationRecord(*facts, trained, keys, unchecked), state_of(learn.model))
 
 
 def current_record(learn: Learner) -> ValidationRecord | None:
