@@ -982,6 +982,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                              'longdoc_fastai/inference/model_folder.py'),
                                                        'longdoc_fastai.inference.model_folder.holds_export': ( 'inference/model_folder.html#holds_export',
                                                                                                                'longdoc_fastai/inference/model_folder.py'),
+                                                       'longdoc_fastai.inference.model_folder.is_hub_name': ( 'inference/model_folder.html#is_hub_name',
+                                                                                                              'longdoc_fastai/inference/model_folder.py'),
                                                        'longdoc_fastai.inference.model_folder.only_predicts': ( 'inference/model_folder.html#only_predicts',
                                                                                                                 'longdoc_fastai/inference/model_folder.py'),
                                                        'longdoc_fastai.inference.model_folder.own_part': ( 'inference/model_folder.html#own_part',

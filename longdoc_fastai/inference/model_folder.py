@@ -4,7 +4,8 @@
 
 # %% auto #0
 __all__ = ['FORMAT_VERSION', 'MANIFEST', 'WORDS_FILE', 'RECORD_FILE', 'damaged', 'check_destination', 'write_folder',
-           'read_settings', 'find_model', 'holds_export', 'only_predicts', 'own_part', 'read_blend', 'read_record']
+           'read_settings', 'is_hub_name', 'find_model', 'holds_export', 'only_predicts', 'own_part', 'read_blend',
+           'read_record']
 
 # %% ../../nbs/inference/05_model_folder.ipynb #f7ec4f0e
 import json
@@ -170,22 +171,26 @@ def read_settings(folder: Path) -> dict[str, Any]:
     return manifest["settings"]
 
 
+def is_hub_name(name: str | Path) -> bool:
+    "Whether `name` is a string like 'owner/model' that is no path here."
+    return isinstance(name, str) and bool(re.fullmatch(r"\w[\w.-]*/[\w.-]+", name)) and not Path(name).exists()
+
+
 def find_model(name: str | Path, revision: str | None = None) -> Path:
-    "The folder `name`; or, for a string like 'owner/model' that is no path here, a download from the hub."
-    folder = Path(name).expanduser()
-    if isinstance(name, Path) or not re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) or folder.exists():
-        return folder
+    "The folder `name`, or a download of that name from the hub."
+    if not is_hub_name(name):
+        return Path(name).expanduser()
     from huggingface_hub import hf_hub_download  # here, because it takes a while
 
     try:
-        folder = Path(hf_hub_download(name, MANIFEST, revision=revision)).parent
+        folder = Path(hf_hub_download(str(name), MANIFEST, revision=revision)).parent
     except Exception as error:  # each HTTP client has its own
         cause = str(error).strip().splitlines()[0]
         raise FileNotFoundError(
             f"There is no saved model in a folder {name}, or by that name on the hub: {cause}"
         ) from error
     for file in _parse_manifest(folder)["files"]:
-        hf_hub_download(name, file, revision=folder.name)  # the commit, so that all files are of one
+        hf_hub_download(str(name), file, revision=folder.name)  # the commit, so that all files are of one
     return folder
 
 

@@ -7,12 +7,12 @@ __all__ = ['card_text', 'write_card']
 
 # %% ../../nbs/ship/00_model_card.ipynb #6d6584e8
 import json
-import re
 from hashlib import sha256
 from pathlib import Path
 
 import pandas as pd
 
+from ..inference.model_folder import is_hub_name
 from ..targets.kinds import Target
 from ..utils.whole_files import atomic_write
 
@@ -23,10 +23,9 @@ def _signed(text: str) -> str:
 
 def card_text(arch: str, target: Target, scores: pd.Series | None, n_rows: int) -> str:
     "The card, with the `scores` on `n_rows` validation rows."
-    is_on_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+", arch) and not Path(arch).exists()
     outputs = dict(zip(map(str, target.columns), target.choices, strict=True)) if target.choices else target.names
     lines = ["---", "library_name: longdoc_fastai", "pipeline_tag: text-classification"]
-    lines += [f"base_model: {arch}"] * bool(is_on_hub) + ["---", "", "# A model for long documents", ""]
+    lines += [f"base_model: {arch}"] * is_hub_name(arch) + ["---", "", "# A model for long documents", ""]
     lines += [f"It reads each document in chunks with the encoder `{arch}`, and predicts these:", ""]
     lines += ["```json", json.dumps(outputs, ensure_ascii=False, default=str), "```", "", "```python"]
     lines += [
