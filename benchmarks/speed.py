@@ -43,11 +43,11 @@ class Stopwatch:
         setattr(owner, name, timed)
 
 
-def belt(reviews: pd.DataFrame, train: bool) -> dict[str, float]:
+def belt(reviews: pd.DataFrame, train: bool, bs: int = BATCH) -> dict[str, float]:
     from belt_nlp.bert_classifier_with_pooling import BertClassifierWithPooling
 
     model = BertClassifierWithPooling(
-        2, BATCH, RATE, 1, 510, 510, minimal_chunk_length=1, pretrained_model_name_or_path=MINILM, device="cpu"
+        2, bs, RATE, 1, 510, 510, minimal_chunk_length=1, pretrained_model_name_or_path=MINILM, device="cpu"
     )
     model.neural_network.linear = nn.Linear(model.neural_network.model.config.hidden_size, 2)
     if train:
