@@ -98,3 +98,11 @@ def test_notebooks_have_no_outputs():
     for notebook in ROOT.glob("nbs/**/[0-9]*.ipynb"):
         if ".ipynb_checkpoints" not in notebook.parts:
             assert not any(cell.get("outputs") for cell in cells(notebook)), notebook.name
+
+
+def test_an_example_imports_nothing():
+    # nbdev builds a page by running each cell that has an import, without the examples before it.
+    for notebook in NOTEBOOKS:
+        for source in ("".join(cell["source"]) for cell in cells(notebook) if cell["cell_type"] == "code"):
+            if not source.startswith("#| export") and re.search(r"^\s*(from \S+ )?import ", source, re.M):
+                assert all(isinstance(node, ast.Import | ast.ImportFrom) for node in ast.parse(source).body), notebook
