@@ -181,12 +181,15 @@ if __name__ == "__main__":
     parser.add_argument("--resume", type=Path, help="a folder for checkpoints, from which a killed run goes on")
     parser.add_argument("--review", type=float, nargs="*", default=[], help="check `review` at these figures")
     parser.add_argument("--arch", help="another encoder, with the pooling and the prompt that it names")
+    parser.add_argument("--lr", type=float, help="the learner's rate, in place of its default")
     parser.add_argument("--bf16", action="store_true", help="run the encoder in bf16, which is quick on a CPU with AMX")
     options = parser.parse_args()
     chosen = RECIPES[options.name]
     if options.arch:
         chosen = replace(chosen, arch=options.arch, data=chosen.data | {"chunk_len": 128})
         chosen = replace(chosen, learner=chosen.learner | {"chunk_pool": "auto"})
+    if options.lr:
+        chosen = replace(chosen, learner=chosen.learner | {"lr": options.lr})
     if options.bf16:  # `to_bf16` acts on CUDA alone
         ChunkedClassifier.embed_padded = torch.autocast("cpu", cache_enabled=False)(ChunkedClassifier.embed_padded)
     with stored_vectors(options.vectors, chosen.arch) as known:
