@@ -4,7 +4,7 @@ GENERATED := longdoc_fastai examples
 
 # One thread a process: the tests run side by side, and many of them start ranks of their own.
 # Without compiled modules, each of those processes would take twice as long to start.
-QUIET := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 MPLBACKEND=agg
+QUIET := PYTHONDONTWRITEBYTECODE= OMP_NUM_THREADS=1 MPLBACKEND=agg ORT_DISABLE_TELEMETRY=1
 DEVICE ?= standin
 TESTS ?= tests
 
@@ -26,7 +26,7 @@ test-device: .venv/.dev
 	$(QUIET) $(BIN)/pytest -q -n 2 --dist worksteal --device $(DEVICE)
 
 test-oldest: .venv-oldest/.test
-	$(QUIET) .venv-oldest/bin/pytest -q -n 2 --dist worksteal $(TESTS)
+	$(QUIET) .venv-oldest/bin/pytest -q -n 2 --dist worksteal -m "not pickles" $(TESTS)
 
 test-install: .venv/.dev
 	tests/install_check.sh

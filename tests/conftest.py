@@ -11,9 +11,27 @@ settings.load_profile("seeded")
 
 def pytest_addoption(parser):
     parser.addoption("--device", help="Where test_device.py runs: standin, cuda or mps. Without it, it doesn't.")
+    parser.addoption("--no-skips", action="store_true", help="A test that is skipped fails, unless it cannot apply.")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return failing_if_skipped((yield), item.config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return failing_if_skipped((yield), collector.config)
+
+
+def failing_if_skipped(report, config):
+    if report.skipped and config.getoption("no_skips") and "cannot apply" not in str(report.longrepr):
+        report.outcome, report.longrepr = "failed", f"This check did not run: {report.longrepr}"
+    return report
 
 
 def pytest_configure(config):
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     if not config.getoption("device"):  # the other tests compare with references on the CPU
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 

@@ -1,26 +1,25 @@
-"""Pins a release: run it with that release's code, and the folder to write, such as tests/saved/release-0.1.0.
+"""Pins a release: run it with that release's code and its number, as in `python tests/release.py 0.2.0`.
 
-For each kind of target it writes an export, a `learn.save` file and their answers; and it lists every module's names.
+For each of its cases it writes an export, a `learn.save` file, a saved model and their answers into tests/saved.
 """
 
 import inspect
 import json
-import pkgutil
 import shutil
 import sys
 import tempfile
-from importlib import import_module, metadata
+from importlib import metadata
 from pathlib import Path
 
 import torch
 from fastai.data.block import RegressionBlock
-from fastai.test_utils import synth_learner
-from helpers import make_df, make_learner, save_small_encoder, words
+from fastai.metrics import F1ScoreMulti, accuracy, accuracy_multi
+from helpers import SAVED, make_df, make_learner, save_small_encoder, words
 
-import longdoc_fastai
-from longdoc_fastai import MicroF1, ResumeCallback, strip_html
+from longdoc_fastai import MicroF1, strip_html
+from longdoc_fastai.cli.app import main
 
-TEXTS = [words(90), "red <b>w1</b> [SEP]", ""]
+TEXTS = [words(90), "red <b>w1</b> [SEP]"]
 NUMBERS = {"label_col": ["x", "y"], "y_block": RegressionBlock}
 # For each kind: its columns, and the options of the data and of the learner.
 KINDS = {
@@ -31,20 +30,31 @@ KINDS = {
 }
 
 
+# These are trained by `fine_tune`, and so have a blend and a validation record.
+BLENDED = {
+    "blended-multi": KINDS["multi"][:2] + ({"metrics": [MicroF1(), F1ScoreMulti(), accuracy_multi]},),
+    "blended-questions": (
+        {"law": ["a", None, "none"] * 6, "marks": [{"label": (0, 3)}, None] * 9},
+        {"label_col": ["label", "law"], "absent": "none", "evidence_col": "marks"},
+        {"metrics": accuracy, "descriptions": {"law": "w1 w2"}},
+    ),
+}
+
+
 def learner_of(kind, arch):
-    columns, data, options = KINDS[kind]
+    columns, data, options = (KINDS | BLENDED)[kind]
     return make_learner(arch, make_df().assign(**columns), data, **options)
 
 
-def answers(learn):
+def answers(learn, texts=TEXTS):
     """What `predict`, `predict_df` and `explain` say, with the types that `predict` gives."""
-    found = [learn.predict(text, with_input=True) for text in TEXTS]
+    found = [learn.predict(text, with_input=True) for text in texts]
     return {
         "types": [type(part).__name__ for part in found[0]],
         "texts": [str(text) for text, *_ in found],
         "outputs": [outputs.tolist() for *_, outputs in found],
-        "table": learn.predict_df(TEXTS).to_dict("list"),
-        "effects": learn.explain(TEXTS[0]).chunks.sort_index().score.tolist(),
+        "table": learn.predict_df(texts).to_dict("list"),
+        "effects": learn.explain(texts[0]).chunks.sort_index().score.tolist(),
     }
 
 
@@ -61,24 +71,6 @@ def parameters(function):
         return None
 
 
-def is_ours(value):
-    return getattr(value, "__module__", "").startswith("longdoc_fastai")
-
-
-def public_names():
-    names = {}
-    for info in pkgutil.iter_modules(longdoc_fastai.__path__):
-        module = import_module(f"longdoc_fastai.{info.name}")
-        for name in getattr(module, "__all__", []):
-            value = getattr(module, name)
-            names[f"{info.name}.{name}"] = parameters(value) if is_ours(value) else None
-            for member in vars(value) if inspect.isclass(value) and is_ours(value) else []:
-                if not member.startswith("_"):
-                    method = getattr(value, member)
-                    names[f"{info.name}.{name}.{member}"] = parameters(method) if inspect.isroutine(method) else None
-    return names
-
-
 def library_versions():
     return {name: metadata.version(name) for name in ("fastai", "torch", "transformers", "pandas")}
 
@@ -87,21 +79,19 @@ def pin(folder):
     arch = save_small_encoder(Path(tempfile.gettempdir(), "encoder"), "bert", hidden_size=8, intermediate_size=8)
     shutil.copytree(arch, folder / "encoder")
     expected = {}
-    for kind in KINDS:
-        learn = learner_of(kind, arch).add_cb(ResumeCallback(kind))
-        learn.fit(2, 1e-2)
-        if kind == "flags":
-            learn.threshold = [0.0, 1.0]
+    for kind in BLENDED:
+        learn = learner_of(kind, arch)
+        learn.fine_tune(1)
         learn.export(folder / f"{kind}.export")
         learn.save(str(folder / kind))
-        expected[kind] = answers(learn)
-    stock = synth_learner().equalize_batches()
-    stock.dls = learn.dls
-    stock.export(folder / "equalized.export")
+        learn.save_pretrained(folder / kind)
+        expected[kind] = answers(learn) | {"review": learn.predict_df(TEXTS, review=0.2).to_dict("list")}
+    with tempfile.NamedTemporaryFile(suffix=".csv") as table:
+        make_df()[["text"]].to_csv(table.name)
+        command = ["predict", str(folder / kind), table.name, "--out", str(folder / "answers.xlsx"), "--evidence"]
+        main([*command, "--review", "0.2"], standalone_mode=False)
     (folder / "expected.json").write_text(json.dumps({"versions": library_versions(), "answers": expected}) + "\n")
-    lines = [f"{json.dumps(name)}: {json.dumps(found)}" for name, found in public_names().items()]
-    (folder / "names.json").write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 
 if __name__ == "__main__":
-    pin(Path(sys.argv[1]).resolve())
+    pin(SAVED / f"release-{sys.argv[1]}")

@@ -103,7 +103,7 @@ def test_every_head_has_the_gradient_of_plain_pytorch_on_the_cpu(device, arch, o
 @pytest.mark.parametrize("family", FAMILIES)
 def test_so_has_every_family(device, small_encoder, family):
     if family == "t5" and device.type not in ("cuda", "mps"):
-        pytest.skip("PyTorch unties shared weights on their way to the stand-in, as it does not for a GPU")
+        pytest.skip("cannot apply: PyTorch unties shared weights on their way to the stand-in, and not to a GPU")
     assert_gradient_of_the_cpu(device, small_encoder(family), checkpoint_layers=family == "roberta")
 
 

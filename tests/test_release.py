@@ -12,11 +12,19 @@ import pytest
 import torch
 from fastai.learner import load_learner
 from helpers import SAVED, make_df, make_dls, quiet
-from release import KINDS, TEXTS, answers, learner_of, library_versions, parameters
+from release import BLENDED, KINDS, TEXTS, answers, learner_of, parameters
 
-RELEASE = SAVED / "release-0.1.0"
+from longdoc_fastai import load_longdoc
+
+RELEASE, SECOND = SAVED / "release-0.1.0", SAVED / "release-0.2.0"
 EXPECTED = json.loads((RELEASE / "expected.json").read_text())
-same_libraries = pytest.mark.skipif(EXPECTED["versions"] != library_versions(), reason="a pickle needs its libraries")
+for case in EXPECTED["answers"].values():  # the third text was empty, which gets no answer now
+    case |= {name: case[name][:2] for name in ("texts", "outputs")}
+    case["table"] = {name: cells[:2] for name, cells in case["table"].items()}
+EXPECTED["answers"] |= json.loads((SECOND / "expected.json").read_text())["answers"]
+
+
+LOOSELY = {"atol": 1e-5, "check_dtype": False}
 
 
 def fault_in(old, function):
@@ -66,7 +74,7 @@ def assert_same_answers(found, expected):
     pd.testing.assert_frame_equal(pd.DataFrame(found["table"]), pd.DataFrame(expected["table"]), atol=1e-5)
 
 
-@same_libraries
+@pytest.mark.pickles
 @pytest.mark.parametrize("kind", KINDS)
 def test_an_export_answers_as_it_did_and_trains_on(kind):
     learn = load_learner(RELEASE / f"{kind}.export")
@@ -79,7 +87,32 @@ def test_an_export_answers_as_it_did_and_trains_on(kind):
     assert load_learner("export.pkl").predict_df(TEXTS).equals(learn.predict_df(TEXTS))
 
 
-@same_libraries
+@pytest.mark.pickles
+@pytest.mark.parametrize("kind", BLENDED)
+def test_a_blended_export_answers_as_it_did_and_trains_on(kind):
+    learn, expected = load_learner(SECOND / f"{kind}.export"), EXPECTED["answers"][kind]
+    assert_same_answers(answers(learn), expected)
+    pd.testing.assert_frame_equal(learn.predict_df(TEXTS, review=0.2), pd.DataFrame(expected["review"]), **LOOSELY)
+    columns, data, _ = BLENDED[kind]
+    learn.dls = make_dls(str(SECOND / "encoder"), make_df().assign(**columns), **data)
+    quiet(learn).fine_tune(1)
+    learn.export()
+    assert load_learner("export.pkl").predict_df(TEXTS).equals(learn.predict_df(TEXTS))
+
+
+@pytest.mark.parametrize("kind", BLENDED)
+def test_blended_weights_and_saved_models_answer_as_they_did(kind):
+    expected = EXPECTED["answers"][kind]
+    for learn in (learner_of(kind, str(SECOND / "encoder")).load(str(SECOND / kind)), load_longdoc(SECOND / kind)):
+        assert_same_answers(answers(learn), expected)
+    pd.testing.assert_frame_equal(learn.predict_df(TEXTS, review=0.2), pd.DataFrame(expected["review"]), **LOOSELY)
+
+
+def test_a_workbook_is_still_a_table_of_labels():
+    assert load_longdoc(SECOND / "blended-questions").evaluate(SECOND / "answers.xlsx").summary.accuracy == 1
+
+
+@pytest.mark.pickles
 def test_exports_open_in_a_process_that_has_imported_nothing_of_ours():
     code = "import sys; from fastai.learner import load_learner\n"
     code += "print(*(type(load_learner(f)).__name__ for f in sys.argv[1:]))"
