@@ -67,6 +67,7 @@ def sidebar() -> list[object]:
         {"section": "Tutorials", "contents": notebooks("tutorials/*.ipynb")},
         {"section": "Guides", "contents": [f"docs/{name}.md" for name in GUIDES]},
         {"section": "API", "contents": [*notebooks("*.ipynb"), *api]},
+        "CHANGELOG.md",
         "CONTRIBUTING.md",
     ]
 
@@ -78,7 +79,7 @@ if __name__ == "__main__":
     shutil.rmtree(STAGE, ignore_errors=True)
     subprocess.run(["nbdev-proc-nbs"], cwd=ROOT, check=True)
     stage_page(ROOT / "README.md", "index.md")
-    for name in ["CONTRIBUTING.md", *(f"docs/{guide}.md" for guide in GUIDES)]:
+    for name in ["CHANGELOG.md", "CONTRIBUTING.md", *(f"docs/{guide}.md" for guide in GUIDES)]:
         stage_page(ROOT / name, name)
     shutil.copy(ROOT / "docs/explanation.png", STAGE / "docs")
     for tutorial in sorted(STAGE.glob("tutorials/*.ipynb")):

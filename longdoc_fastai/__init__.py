@@ -11,7 +11,7 @@ from typing import Any
 
 from .former import FormerModules
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 _FASTAI_MODULES = ("fastai.distributed", "fastai.text.all")
 # These need no torch, and asking for one imports none.
@@ -27,7 +27,7 @@ _OWN_NAMES = {
     "data.dataloaders": ("ChunkedTextDataLoaders",),
     "distributed.equalize": ("EqualizeBatches",),
     "train.resume": ("ResumeCallback",),
-    "evaluate.metrics": ("MicroF1",),
+    "evaluate.metrics": ("MicroF1", "ClassificationInterpretation"),
     "evaluate.sweep": ("memory_sweep", "plot_sweep"),
     "learner": ("LongDocLearner", "longdoc_learner"),
     "lm_learner": ("longdoc_lm_learner",),
@@ -40,7 +40,7 @@ sys.meta_path.append(FormerModules())
 
 @cache
 def _public_names() -> dict[str, Any]:
-    import_module(f"{__name__}.compat").check_versions()
+    import_module(f"{__name__}.compat").import_fastai()
     names: dict[str, Any] = {}
     for module in map(import_module, _FASTAI_MODULES):
         exported = getattr(module, "__all__", [name for name in vars(module) if not name.startswith("_")])

@@ -4,17 +4,18 @@
 
 # %% auto #0
 __all__ = ['SUPPORTED', 'installed_version', 'check_versions', 'change_count', 'add_all', 'onednn_linear', 'let_gloo_finish',
-           'cpu_capabilities', 'remove_capture_hooks', 'enable_layer_checkpointing', 'checkpointed_layers',
-           'take_attention_setting', 'save_on_any_rank', 'attention_implementation', 'reset_accelerate', 'release_ddp',
-           'declare_batch_types', 'check_loop_steps']
+           'full_precision', 'without_cudnn', 'cpu_capabilities', 'remove_capture_hooks', 'enable_layer_checkpointing',
+           'checkpointed_layers', 'take_attention_setting', 'save_on_any_rank', 'attention_implementation',
+           'reset_accelerate', 'release_ddp', 'import_fastai', 'declare_batch_types', 'check_loop_steps']
 
 # %% ../nbs/00_compat.ipynb #101f61c3
 import gc
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from importlib import metadata
-from typing import Any
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from importlib import import_module, metadata
+from typing import Any, cast
 
 from packaging.requirements import Requirement
 from packaging.version import Version
@@ -78,6 +79,48 @@ def let_gloo_finish() -> None:
 
     if torch.__version__ < "2.11":
         time.sleep(0.2)
+
+
+@contextmanager
+def full_precision() -> Iterator[None]:
+    "Within this block fp32 is not rounded to TF32 or bf16, whichever of PyTorch's two interfaces had allowed that."
+    import torch
+
+    backends: Any = torch.backends
+    newer = []
+    if hasattr(backends, "fp32_precision"):
+        newer = [backends, backends.cudnn]  # the others inherit from these
+        newer += [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn, backends.mkldnn.matmul]
+    precisions, for_products, for_cudnn = [one.fp32_precision for one in newer], "highest", True
+    with suppress(RuntimeError):  # the older getters refuse once the newer interface has been used
+        for_products = torch.get_float32_matmul_precision()
+    with suppress(RuntimeError):
+        for_cudnn = backends.cudnn.allow_tf32
+
+    def set_all(for_products: str, for_cudnn: bool, precisions: list[str]) -> None:
+        torch.set_float32_matmul_precision(for_products)
+        backends.cudnn.allow_tf32 = for_cudnn
+        for backend, precision in zip(newer, precisions, strict=True):
+            backend.fp32_precision = precision
+
+    set_all("highest", False, ["ieee"] * len(newer))
+    try:
+        yield
+    finally:
+        set_all(for_products, for_cudnn, precisions)
+
+
+@contextmanager
+def without_cudnn() -> Iterator[None]:
+    "As `cudnn.flags(enabled=False)`, which fails once TF32 has been set through the newer interface."
+    import torch
+
+    cudnn: Any = torch.backends.cudnn
+    was_enabled, cudnn.enabled = cudnn.enabled, False
+    try:
+        yield
+    finally:
+        cudnn.enabled = was_enabled
 
 
 def cpu_capabilities() -> dict[str, Any]:
@@ -151,6 +194,17 @@ def release_ddp(accelerator: Any, wrappers: list[Any]) -> None:
         gc.collect()
 
 # %% ../nbs/00_compat.ipynb #ed5fd833
+def import_fastai() -> None:
+    "Import fastai, without the warning that it uses a deprecated part of PyTorch, which no user can act on."
+    check_versions()
+    warnings.filterwarnings("ignore", "`torch.jit.script` is deprecated")
+    ours = warnings.filters[0]
+    try:
+        import_module("fastai.layers")
+    finally:  # `catch_warnings` would also undo the filters that the libraries add
+        cast(list[Any], warnings.filters).remove(ours)
+
+
 def declare_batch_types(dl: Any, types: list[type]) -> None:
     "Tell a loader without items the `types` in its batches. Without that, fastai would try to load one."
     vars(dl).update(_n_inp=1, _types={tuple: types})

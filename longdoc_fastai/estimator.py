@@ -8,6 +8,7 @@ __all__ = ['LongDocClassifier']
 # %% ../nbs/04_estimator.ipynb #b9218d2e
 import io
 import warnings
+from collections import deque
 from collections.abc import Mapping
 from copy import deepcopy
 from pathlib import Path
@@ -95,6 +96,7 @@ class LongDocClassifier(ClassifierMixin, BaseEstimator):
         with no_random(seed, reproducible=False):
             dls = ChunkedTextDataLoaders.from_df(df, vocab=vocab, **data | dict(self.data_options or {}))
             learn = longdoc_learner(dls, **options | dict(self.learner_options or {}))
+            deque(learn.pipeline.read_all(df.text, df.text), maxlen=0)  # now, and not when they are predicted
             if not self.verbose:
                 learn.remove_cb(ProgressCallback).logger = noop
             learn.fine_tune(self.epochs, self.lr, self.freeze_epochs)
@@ -104,7 +106,8 @@ class LongDocClassifier(ClassifierMixin, BaseEstimator):
     def _run(self, X: Any) -> tuple[np.ndarray, np.ndarray]:
         check_is_fitted(self, "learner_")
         check_documents(items := pd.Series(self._texts(X), dtype=object), self.learner_.chunker.max_chars)
-        return self.learner_.pipeline.run(items)[:2]
+        pipeline = self.learner_.pipeline
+        return pipeline.run(pipeline.read_all(items, items))[:2]
 
     def predict_proba(self, X: Any) -> np.ndarray:
         "`[documents, classes]`, in the order of `classes_`."

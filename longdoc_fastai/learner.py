@@ -43,12 +43,15 @@ from .data.evidence import marks_of
 from .data.lm_batches import LMChunkDL
 from .data.rows import read_text, read_texts
 from .data.target_blocks import check_targets, target_of
+from .distributed.agreement import fingerprint, plain_settings
 from .distributed.callbacks import GlobalBatch, ShareWork, StayInStep
 from .distributed.equalize import EqualizeBatches
+from .distributed.equalized_learner import replaced
+from .distributed.ranks import Ranks
 from .evaluate.explanation import Explanation, explain_document
 from .evaluate.labelled_data import evaluate_on, labelled_loader
 from .evaluate.length_report import LengthReport, measure_lengths
-from .evaluate.metrics import at_threshold, over_questions
+from .evaluate.metrics import CheckMetrics, at_threshold, over_questions
 from .evaluate.report import Evaluation
 from .inference.answers import answer, embed_documents
 from .inference.model_folder import RECORD_FILE
@@ -56,23 +59,24 @@ from .inference.pipeline import DocumentPipeline
 from .inference.review import Review, check_review
 from .inference.torch_backend import TorchBackend
 from .model.adapters import LORA_LR_MULT, Adapter, check_lora
-from .model.auto_pooling import named_pooling
+from .model.auto_pooling import Pooling, named_pooling
 from .model.budget import MemoryEstimate, check_budget, choose_budget
 from .model.classifier import ChunkedClassifier, check_model_options
 from .model.devices import parse_size, rank_device
-from .model.encoders import EncoderChunker, encoder_for
+from .model.encoders import EncoderChunker, check_has_no_adapter, encoder_for
 from .model.heads import HEADS
 from .model.recovery import Recovery
 from .ship.onnx_export import ExportCheck, export_folder
 from .ship.saving import restore_threshold, save_folder, threshold_settings
-from .targets.kinds import Target
-from .text.prompts import Prompt
+from .targets.kinds import LabelFlags, Target
 from .text.tokens import is_saved_model
 from .train.encoder_learner import EncoderLearner
-from .train.losses import FitThreshold, LabelThresholds, with_decoding
+from .train.loss_scale import FitLossScale
+from .train.losses import FitThreshold, LabelThresholds, LeaveOutUnknown, with_decoding
 from .train.marks import LearnFromMarks
 from .train.optimizer import FasterHead, default_lr, fused_adam
 from .train.planning import Plan, plan_fit
+from .train.run_state import classifier_settings
 from longdoc_fastai.train.warm_up import (
     check_descriptions,
     embed_label_names,
@@ -80,7 +84,7 @@ from longdoc_fastai.train.warm_up import (
     init_head_scale,
 )
 from .tune.held_out import Origin
-from .tune.phases import FineTuning, FirstPhase
+from .tune.phases import FineTuning, FirstPhase, blend_anew, blend_set_aside
 from .tune.validation_record import KeptRecord, current_record
 from .utils.errors import check_count, check_options, did_you_mean
 
@@ -97,6 +101,7 @@ class LongDocLearner(EncoderLearner):
     earlier_keys: Any = ()  # Of the documents that a saved model was trained on before
     kept_record: KeptRecord | None = None
     first_phase: FirstPhase | None = None  # During `fine_tune`
+    awaits_blend = False  # During a fit after which one is fitted
 
     def __init__(self, dls: DataLoaders, model: ChunkedClassifier, loss_func: Any = None, **kwargs: Any) -> None:
         self.dls = dls
@@ -106,9 +111,14 @@ class LongDocLearner(EncoderLearner):
         super().__init__(dls, model, deepcopy(self._block_loss) if loss_func is None else loss_func, **kwargs)
         self.lock: Any = threading.RLock()  # `predict` holds it around `get_preds`, which takes it too
         self.equalize_batches()
+        self._allow_unknown_flags()
+
+    def _allow_unknown_flags(self) -> None:
+        if isinstance(target_of(self.dls.train_ds), LabelFlags) and not self.find_cb(LeaveOutUnknown):
+            self.add_cbs([LeaveOutUnknown(), CheckMetrics()])
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"origin": None, "first_phase": None}
+        return super().__getstate__() | {"origin": None, "first_phase": None, "awaits_blend": False}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -202,21 +212,42 @@ class LongDocLearner(EncoderLearner):
         metrics = L(metrics).map(over_questions) if target.choices else metrics
         Learner.metrics.fset(self, L(metrics).map(at_threshold) if target.has_threshold else metrics)
 
+    def shared_settings(self) -> dict[str, Any]:
+        blend = self.model.blend
+        own = {"threshold": plain_settings(self.threshold)} if self.find_cb(FitThreshold) else {}
+        own["word scorer"] = fingerprint(blend.weights if blend else None)
+        return (
+            own
+            | {"threshold's source": self.has_fitted_threshold}
+            | super().shared_settings()
+            | classifier_settings(self)
+        )
+
+    def _align_with(self, ranks: Ranks, sync_bn: bool) -> None:
+        super()._align_with(ranks, sync_bn)
+        of_first = ranks.from_first("compare their thresholds", lambda: threshold_settings(self))
+        if self.find_cb(FitThreshold) and ranks.rank:  # it goes with the weights
+            restore_threshold(self, of_first)
+
     # The threshold goes with the weights in the state_dict's metadata, which leaves its keys as fastai expects them.
     def save(self, file: Any, **kwargs: Any) -> Any:
         def note(_model: Any, _state: Any, _prefix: str, metadata: dict[str, Any]) -> None:
             if self.target.has_threshold:
                 metadata.update(threshold_settings(self))
+            metadata["awaits_blend"] = self.awaits_blend and self.model.blend is None
 
         with self.model.register_state_dict_post_hook(note):
             return super().save(file, **kwargs)
 
     def load(self, file: Any, *args: Any, **kwargs: Any) -> "LongDocLearner":
         saved: dict[str, Any] = {}
+        earlier = self.model.blend
         with self.model.register_load_state_dict_pre_hook(lambda _model, _state, _prefix, data, *_: saved.update(data)):
             super().load(file, *args, **kwargs)
         if "threshold" in saved and (self.has_fitted_threshold or not saved["threshold_is_fitted"]):
             restore_threshold(self, saved)
+        if saved.get("awaits_blend") and not self.awaits_blend:  # as the weights of one epoch do
+            blend_anew(self, earlier)
         return self
 
     def item_costs(self, dl: DataLoader) -> Sequence[float]:
@@ -225,10 +256,13 @@ class LongDocLearner(EncoderLearner):
 
     def export(self, *args: Any, **kwargs: Any) -> None:
         self.on_one_rank("note the validation rows", lambda: bool(current_record(self)))
-        super().export(*args, **kwargs)
+        kept = self.kept_record and self.kept_record._replace(record=self.kept_record.record.without_keys())
+        with replaced(self, kept_record=kept, earlier_keys=(), saved_split=None):
+            super().export(*args, **kwargs)
 
     def load_encoder(self, file: Any, device: Any = None) -> Self:
         super().load_encoder(file, device)
+        self.model.blend = None  # it was fitted to the other encoder
         if self.origin and not self._encoder_saw_labels:
             self.origin = Origin.of(self.model)._replace(head=self.origin.head)
         return self
@@ -265,10 +299,18 @@ class LongDocLearner(EncoderLearner):
         callbacks = [*self.cbs, *L(kwargs.get("cbs", args[3] if len(args) > 3 else None))]
         if any(issubclass(one if isinstance(one, type) else type(one), MixUp | CutMix) for one in callbacks):
             raise TypeError("MixUp and CutMix blend their inputs, and a blend of token ids is no text. Remove them.")
+        self._allow_unknown_flags()  # an export of an earlier release has no such callbacks
         embed_label_names(self)
         lr, has_schedule = kwargs.get("lr", args[1] if len(args) > 1 else None), ParamScheduler in map(type, callbacks)
-        with nullcontext() if has_schedule else self._at_rates(lr):
+        has_scaler = any(isinstance(callback, MixedPrecision) for callback in callbacks)
+        with (
+            blend_set_aside(self, is_due=self.model.blend is not None) as earlier,
+            nullcontext() if has_schedule else self._at_rates(lr),
+            self.added_cbs([FitLossScale()] if has_scaler else []),
+        ):
             super().fit(*args, **kwargs)
+        if earlier and self.model.blend is None:
+            blend_anew(self, earlier, callbacks)
 
     def fit_one_cycle(self, n_epoch: int, lr_max: Any = None, *args: Any, **kwargs: Any) -> None:
         with self._at_rates(lr_max):
@@ -316,7 +358,7 @@ class LongDocLearner(EncoderLearner):
                 item = read_text(self, item) if isinstance(item, Path) and rm_type_tfms is None else item
                 return super().predict(item, rm_type_tfms, with_input)
         text, (inputs, targets) = read_text(self, item), self.dls.valid_ds.tls
-        outputs, decoded = (torch.from_numpy(rows)[0] for rows in self.pipeline.run([text])[:2])
+        outputs, decoded = (torch.from_numpy(rows)[0] for rows in self.pipeline.run([self.pipeline.read(text)])[:2])
         shown = [inputs.decode(text_input(inputs)[0](text))] if with_input else []
         return *shown, targets.decode(decoded), decoded, outputs
 
@@ -414,6 +456,7 @@ class LongDocLearner(EncoderLearner):
 
 # %% ../nbs/01_learner.ipynb #77a0138a
 _STOCK = (TrainEvalCallback, Recorder, ProgressCallback, CastToTensor, MixedPrecision, FitThreshold, ShareWork)
+_STOCK += (LeaveOutUnknown, CheckMetrics)  # type: ignore[assignment]
 _STOCK += (LearnFromMarks, GlobalBatch, StayInStep, ToTensor, EqualizeBatches)  # type: ignore[assignment]
 
 
@@ -458,6 +501,8 @@ def longdoc_learner(
     if isinstance(dls.train, LMChunkDL):
         raise TypeError("These loaders are for a language model. Use longdoc_lm_learner, or make them without is_lm.")
     chunker, target = chunker_of(dls), target_of(dls.train_ds)
+    for given in (pool, arch):
+        check_has_no_adapter(given)
     if dls.n_inp != 1:
         raise ValueError(f"The model takes one input, but n_inp={dls.n_inp}. Join texts as one with Sections([...]).")
     if arch is None and _names_an_encoder(pool, chunker):  # as in fastai, where it comes second
@@ -476,21 +521,26 @@ def longdoc_learner(
         token_budget = int(token_budget)
     if not len(dls.train_ds) and (len(dls.valid_ds) or not n_out):  # a loaded model has no rows at all
         raise ValueError("There are no training rows. Check the data and its splitter.")
-    check_targets(dls)
+    source = Path(arch if isinstance(arch, str | Path) else chunker.arch)
+    check_targets(dls, has_fixed_labels=is_saved_model(source))
     if n_out is not None and get_c(dls) not in (0, n_out):
         raise ValueError(f"n_out={n_out}, but the targets need {get_c(dls)} outputs. Leave n_out out.")
     if not (n_out := n_out or get_c(dls)):
         raise ValueError("The targets don't say how many outputs the model needs. Pass n_out.")
 
     encoder = encoder_for(chunker, arch, config, checkpoint_layers)
-    chunk_pool, prompt = (
-        named_pooling(chunker, arch, encoder.config) if chunk_pool == "auto" else (chunk_pool, Prompt())
-    )
+    pooling = named_pooling(chunker, arch, encoder.config) if chunk_pool == "auto" else Pooling(chunk_pool)
     adapter = None if lora is None else Adapter(encoder, lora)
     model = ChunkedClassifier(
-        encoder, n_out, pool, chunk_pool, backprop_frac=backprop_frac, cache_vectors=cache_vectors
+        encoder,
+        n_out,
+        pool,
+        pooling.chunk_pool,
+        backprop_frac=backprop_frac,
+        cache_vectors=cache_vectors,
+        dense=pooling.dense,
     )
-    model.absent, model.adapter, model.prompt = target.absent_outputs, adapter, prompt
+    model.absent, model.adapter, model.prompt = target.absent_outputs, adapter, pooling.prompt
     if isinstance(token_budget, str) or max_bytes is not None:
         longest = max((len(chunker.kept_spans(one)) for dl in dls.loaders for one in documents_of(dl)), default=0)
         batch_chunks = longest * max(min(dl.bs, len(dl.dataset)) for dl in dls.loaders)
@@ -501,7 +551,7 @@ def longdoc_learner(
         model.head = init_head_scale(dls, model.head)
     speed_up = LORA_LR_MULT if adapter else 1
     defaults = {
-        "lr": default_lr(model.width) * speed_up,
+        "lr": default_lr(encoder.config.hidden_size) * speed_up,
         "train_bn": False,
         "splitter": ChunkedClassifier.parameter_groups,
     }
@@ -512,8 +562,8 @@ def longdoc_learner(
     learn.words, learn.descriptions = words, dict(descriptions or {})
     if words and len(dls.train_ds) and not is_saved_model(chunker.arch):  # whose encoder may have seen these rows
         learn.origin = Origin.of(model)
-    if (saved := Path(arch if isinstance(arch, str | Path) else chunker.arch)).joinpath(RECORD_FILE).is_file():
-        learn.earlier_keys = load_file(saved / RECORD_FILE)["training_keys"]
+    if (source / RECORD_FILE).is_file():
+        learn.earlier_keys = load_file(source / RECORD_FILE)["training_keys"]
     if has_marks:
         learn.add_cb(LearnFromMarks())
     if max_grad_norm is not None and not learn.find_cb(GradientClip):

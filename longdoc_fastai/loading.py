@@ -12,25 +12,35 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from fastai.data.core import DataLoaders
 from safetensors.torch import load_file
 from torch import nn
 
-from .data.block import ChunkedTextBlock
+from .data.block import ChunkedTextBlock, chunker_of
 from .data.dataloaders import ChunkedTextDataLoaders, empty_loaders
-from .data.rows import as_frame, is_training_data, saved_split_of, warn_of_seen_rows
+from longdoc_fastai.data.rows import (
+    all_rows,
+    as_frame,
+    check_not_trained_on,
+    is_training_data,
+    on_their_sides,
+    saved_split_of,
+)
 from .data.target_blocks import block_of, target_of
 from longdoc_fastai.inference.model_folder import (
     find_model,
     holds_export,
     only_predicts,
+    own_getter,
     own_part,
     read_blend,
     read_record,
     read_settings,
 )
+from .inference.review import ValidationRecord
 from .inference.torch_backend import HEAD_FILE, new_parts
 from .io.tables import find_column
 from .learner import LongDocLearner, longdoc_learner
@@ -38,7 +48,6 @@ from .model.encoders import is_attention_dropout
 from .model.heads import Rescaled, unscaled
 from .ship.saving import restore_threshold
 from .targets.kinds import Target, saved_target
-from .text.prompts import Prompt
 from .tune.validation_record import KeptRecord, state_of
 
 # %% ../nbs/03_loading.ipynb #ee5fdccf
@@ -59,7 +68,11 @@ def _check_fits(dls: DataLoaders, saved: Target) -> None:
 _SPLIT_OPTIONS = ("valid_col", "valid_pct", "seed", "stratify")
 
 
-def _loaders_for(table: Any, settings: dict[str, Any], options: dict[str, Any]) -> DataLoaders:
+def _loaders_for(
+    table: Any, settings: dict[str, Any], record: ValidationRecord | None, options: dict[str, Any]
+) -> DataLoaders:
+    if settings.get("get_x"):
+        raise ValueError("The model's texts went through a get_x. In place of a table, pass loaders built in that way.")
     df, target = as_frame(table), saved_target(settings["target"])
     split = settings.get("split") or {}
     if options.keys().isdisjoint({"valid_col", "valid_pct", "stratify"}):
@@ -71,10 +84,17 @@ def _loaders_for(table: Any, settings: dict[str, Any], options: dict[str, Any]) 
     options |= {"text_col": settings["text_col"], "label_col": target.columns, "label_delim": target.label_delim}
     options["absent"] = target.absent
     dls = ChunkedTextDataLoaders.from_df(df, y_block=block_of(target), **options)
-    if options.get("valid_col") is None and len(dls.valid_ds) and not is_training_data(dls, settings.get("split")):
+    is_drawn = options.get("valid_col") is None
+    if is_drawn and record:
+        rows, drawn = all_rows(dls)
+        is_valid = on_their_sides(dls, record.training_keys, () if "valid_pct" in options else record.validation_keys)
+        if (is_valid != drawn).any():
+            options |= {"valid_col": "is_valid", "stratify": False}
+            dls = ChunkedTextDataLoaders.from_df(rows.assign(is_valid=is_valid), y_block=block_of(target), **options)
+    elif is_drawn and len(dls.valid_ds) and not is_training_data(dls, settings.get("split")):
         warnings.warn(
-            "The validation rows are drawn at random. If the model was trained on some of them, its scores there will "
-            "be too good: mark rows that it has not seen in a column is_valid.",
+            "The validation rows are drawn at random, and this model has no record of its documents. If it was trained "
+            "on some of them, its scores there will be too good: mark rows that it has not seen in a column is_valid.",
             stacklevel=3,
         )
     return dls
@@ -87,6 +107,7 @@ def load_longdoc(
     device: str | torch.device | None = None,  # By default a GPU, if there is one
     pool: nn.Module | None = None,  # Your own head, if the model has one; it gets the saved weights
     clean: Callable[[str], str] | None = None,  # Your own `clean`, if the model has one
+    get_x: Callable[[Any], Any] | None = None,  # Your own `get_x`, if it changed the model's texts
     max_chars: int | None = None,  # Another limit on one document's length
     revision: str | None = None,  # On the hub: a branch, a tag or a commit
     **kwargs: Any,  # For `longdoc_learner`; and with a DataFrame, `valid_col`, `seed`, `bs`, `evidence_col` and so on
@@ -97,30 +118,44 @@ def load_longdoc(
     settings = read_settings(folder)
     pool = own_part(folder, "pool", settings["pool"], pool, "load_longdoc(folder, pool={}(...))")
     cleaner = own_part(folder, "clean", settings["clean"], clean, "load_longdoc(folder, clean={})")
+    own_part(
+        folder,
+        "loss_func",
+        settings.get("loss_func"),
+        kwargs.get("loss_func"),
+        "load_longdoc(folder, loss_func={}(...))",
+    )
+    record = read_record(folder, settings)
     target, saved_config = saved_target(settings["target"]), json.loads((folder / "config.json").read_bytes())
     if named := [name for name in ("attn_implementation", "_attn_implementation") if name in saved_config]:
         raise ValueError(f"config.json in {folder} sets {named[0]}, which could fetch code. It was not saved by us.")
     if (vocab := kwargs.pop("vocab", None)) is not None and list(vocab) != target.labels:
         raise ValueError(f"vocab={list(vocab)}, but the model has {target.labels}. Other labels need a new learner.")
+    if "arch" in kwargs:
+        raise ValueError("A saved model brings its own encoder. Leave arch out.")
     if kwargs.get("descriptions"):
         raise ValueError("The model has read its labels' descriptions already. Others need a new learner.")
     chunking = settings["chunking"] | {"arch": folder, "clean": cleaner}
     chunking |= {} if max_chars is None else {"max_chars": max_chars}
     if dls is None:
-        dls = empty_loaders(ChunkedTextBlock(**chunking), settings["text_col"], target, device)
+        block, getter = ChunkedTextBlock(**chunking), own_getter(folder, settings, get_x, "load_longdoc")
+        block.chunker.reads_spelt_out = False
+        dls = empty_loaders(block, settings["text_col"], target, device, getter)
     elif isinstance(dls, DataLoaders):
         _check_fits(dls, target)
-        dls, kwargs = dls if device is None else dls.to(device), kwargs | {"arch": folder}
+        dls = dls if device is None else dls.to(device)
     else:
         data = {name: kwargs.pop(name) for name in (*_SPLIT_OPTIONS, "bs", "evidence_col") if name in kwargs}
-        dls = _loaders_for(dls, settings, chunking | data | {"device": device})
-    warn_of_seen_rows(dls, settings.get("split"))
+        dls = _loaders_for(dls, settings, record, chunking | data | {"device": device})
+    chunker_of(dls).reads_spelt_out |= settings.get("reads_spelt_out", True)
+    trained_on = np.setdiff1d(record.training_keys, record.validation_keys) if record else np.empty(0)
+    check_not_trained_on(dls, settings.get("split"), trained_on)
     words = kwargs.setdefault("words", settings.get("fits_words", True))
     learn = _with_weights(folder, settings, dls, pool, {"n_out": target.n_out} | kwargs)
     learn.model.absent, learn.origin = target.absent_outputs, None  # it may have seen any of these rows
     if settings.get("words") and (words or not settings["fits_words"]):
         learn.model.blend = read_blend(folder, settings)
-    if (record := read_record(folder, settings)) and settings["words"] == bool(learn.model.blend):
+    if record and settings["words"] == bool(learn.model.blend):
         learn.kept_record = KeptRecord(record, state_of(learn.model))
     if target.has_threshold:
         restore_threshold(learn, settings["target"])
@@ -134,10 +169,10 @@ def _with_weights(
     saved_config = json.loads((folder / "config.json").read_bytes())
     config = {name: value for name, value in saved_config.items() if is_attention_dropout(name)}
     config |= {"attn_implementation": "eager"} if settings["eager_attention"] else {}
-    options = options | {"config": config | dict(options.get("config") or {}), "chunk_pool": settings["chunk_pool"]}
-    learn = longdoc_learner(dls, pool, **options)
+    options = options | {"config": config | dict(options.get("config") or {}), "chunk_pool": "auto"}
+    learn = longdoc_learner(dls, pool, **options, arch=folder.resolve())
     model = learn.model
-    head, model.prompt = unscaled(model.head), Prompt(**settings.get("prompt", {}))
+    head = unscaled(model.head)
     model.head = Rescaled(head, torch.zeros(1, model.n_out)) if settings["rescaled"] else head
     try:
         new_parts(model).load_state_dict(load_file(folder / HEAD_FILE))

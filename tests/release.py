@@ -3,7 +3,6 @@
 For each of its cases it writes an export, a `learn.save` file, a saved model and their answers into tests/saved.
 """
 
-import inspect
 import json
 import shutil
 import sys
@@ -56,19 +55,6 @@ def answers(learn, texts=TEXTS):
         "table": learn.predict_df(texts).to_dict("list"),
         "effects": learn.explain(texts[0]).chunks.sort_index().score.tolist(),
     }
-
-
-def parameters(function):
-    """The name, kind and default of each parameter. A default that is no plain value is only noted."""
-
-    def default(value):
-        is_plain = isinstance(value, int | float | str | tuple | None)
-        return "" if value is inspect.Parameter.empty else repr(value) if is_plain else "..."
-
-    try:
-        return [f"{p.kind.name} {p.name} {default(p.default)}" for p in inspect.signature(function).parameters.values()]
-    except (TypeError, ValueError):
-        return None
 
 
 def library_versions():

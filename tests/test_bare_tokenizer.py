@@ -28,7 +28,7 @@ def test_an_empty_document_is_one_token_of_padding(bare):
 
 
 @pytest.mark.parametrize("label_delim", [None, ";"])
-def test_empty_documents_train_and_predict(bare, label_delim, tmp_path):
+def test_empty_documents_train_and_reach_the_encoder_as_one_token(bare, label_delim, tmp_path):
     df = make_df()
     df.loc[[0, 1, 2, 3, 4, 5, 17], "text"] = ""
     learn = make_learner(bare, df, {"label_delim": label_delim}, words=False)
@@ -40,6 +40,6 @@ def test_empty_documents_train_and_predict(bare, label_delim, tmp_path):
         expected = learn.loss_func.activation(model.head(vector, torch.tensor([[True]])))[0].tolist()
     for reader in (learn, load_longdoc(tmp_path / "model")):
         for texts in ([""], ["", words(40)]):
-            table = reader.predict_df(texts)
-            assert table.filter(like="p_").iloc[0].tolist() == pytest.approx(expected, abs=1e-5)
-            assert table.n_tokens[0] == 0
+            outputs = reader.backend.outputs(reader.chunker.batch(list(map(reader.chunker.cut, texts))))[0]
+            assert outputs[0].tolist() == pytest.approx(expected, abs=1e-5)
+            assert "is empty" in reader.predict_df(texts).error[0]

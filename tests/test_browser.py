@@ -24,7 +24,7 @@ def browser():
 def explanation(arch):
     learn = make_learner(arch, make_df().replace({"label": {"red": LABEL}}), {"chunk_len": 64}, token_budget=64)
     learn.fit(2, 1e-3)
-    return learn.explain(f"red red {MARKUP} {words(40)} {'w' * 300} green", LABEL)
+    return learn.explain(f"red red {MARKUP} {words(240)} {'w' * 300} green", LABEL)
 
 
 # Jupyter shows the bare element, without the page's policy against scripts.

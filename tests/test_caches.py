@@ -44,7 +44,14 @@ def test_a_second_run_tokenizes_nothing(arch, cuts, token_cache):
 
 
 @pytest.mark.parametrize(
-    "change", [{"chunk_len": 20}, {"overlap": 2}, {"boundary": "sentence"}, {"clean": str.upper}, {"arch": TINY_BERT}]
+    "change",
+    [
+        {"chunk_len": 20},
+        {"overlap": 2},
+        {"boundary": "sentence"},
+        {"clean": lambda text: text[3:]},
+        {"arch": TINY_BERT},
+    ],
 )
 def test_other_settings_are_not_served_from_the_cache(arch, change):
     df = big_df().assign(text=lambda df: df.text.str.replace("w7 ", ". "))

@@ -74,7 +74,7 @@ def test_train_gives_the_model_of_the_python_api(arch):
 def test_predict_writes_predict_df_in_order_with_its_ids(model, suffix):
     df = pd.DataFrame({"id": [f"{i:04}" for i in range(600)], "text": [words(i % 30, i) for i in range(600)]})
     df.to_csv("new.csv", index=False)
-    assert "20 empty text" in longdoc("predict", model, "new.csv", "--out", f"out.{suffix}").stderr
+    assert "20 empty text" in longdoc("predict", model, "new.csv", "--out", f"out.{suffix}", fails=True).stderr
     found = {
         "csv": lambda: pd.read_csv("out.csv", dtype={"id": str}),
         "tsv": lambda: pd.read_csv("out.tsv", dtype={"id": str}, sep="\t"),
@@ -82,7 +82,9 @@ def test_predict_writes_predict_df_in_order_with_its_ids(model, suffix):
         "parquet": lambda: pd.read_parquet("out.parquet"),
     }[suffix]()
     expected = pd.concat([df.id, load_longdoc(model).predict_df(df)], axis=1)
-    pd.testing.assert_frame_equal(found, expected, check_dtype=False, atol=1e-6)
+    assert found.pop("error").fillna("").tolist() == expected.pop("error").fillna("").tolist()
+    assert found.dropna().shape == (580, 6)
+    pd.testing.assert_frame_equal(found.dropna(), expected.dropna(), check_dtype=False, atol=1e-6)
 
 
 def test_folders_single_files_and_tables_without_a_header_or_rows(arch, model):
@@ -97,7 +99,7 @@ def test_folders_single_files_and_tables_without_a_header_or_rows(arch, model):
     assert [(row["0"], row["n_tokens"]) for row in csv.DictReader(found.splitlines())] == [("a", "2"), ("b", "1")]
     Path("none.csv").write_text("text\n")
     longdoc("predict", model, "none.csv", "--out", "none.parquet")
-    assert pd.read_parquet("none.parquet").shape == (0, 5)
+    assert pd.read_parquet("none.parquet").shape == (0, 6)
 
 
 @pytest.mark.parametrize(
@@ -153,8 +155,9 @@ def test_predict_holds_a_few_documents_at_a_time(model):
 def test_a_failed_prediction_leaves_the_earlier_file(model):
     Path("out.csv").write_text("earlier")
     Path("new.csv").write_text("id,text\n" + "1,red\n" * 300 + '2,"red\n')
-    assert "line 302" in longdoc("predict", model, "new.csv", "--out", "out.csv", fails=True).stderr
-    assert Path("out.csv").read_text() == "earlier" and sorted(os.listdir()) == ["new.csv", "out.csv"]
+    assert "line 302" in longdoc("predict", model, "new.csv", "--out", "out.csv", "--overwrite", fails=True).stderr
+    assert Path("out.csv").read_text() == "earlier" and sorted(os.listdir())[1:] == ["new.csv", "out.csv"]
+    assert len(list(Path().glob("longdoc-unfinished-*"))) == 1
 
 
 def test_a_model_trained_without_a_header_reads_the_right_column(arch):

@@ -62,8 +62,8 @@ def test_odd_texts_train_and_predict():
     learn = make_learner(TINY_BERT, df)
     learn.fit(1)
     table = learn.predict_df(texts)
-    assert table.p_a.between(0, 1).all() and table.n_tokens[:4].tolist() == [0, 0, 0, 8]
-    assert [learn.predict(text)[0] for text in texts] == table.prediction.tolist()
+    assert table.error[:3].notna().all() and table.p_a[3:].between(0, 1).all() and table.n_tokens[3] == 8
+    assert [learn.predict(text)[0] for text in texts[3:]] == table.prediction[3:].tolist()
 
 
 def test_fewer_rows_than_bs_still_train(arch):

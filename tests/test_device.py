@@ -37,7 +37,7 @@ from longdoc_fastai.cli.selftest import SMALL, NotRun, SelfTest, save_random_ber
 from longdoc_fastai.model.devices import MB
 from longdoc_fastai.model.heads import CHUNK_POOLS, HEADS
 
-TEXTS = [words(90), "red w1", ""]
+TEXTS = [words(90), "red w1", "."]
 TARGETS = {
     "single": ({}, {}),
     "multi": ({"label": ["b;a", "a", "c;b"] * 6}, {"label_delim": ";"}),
@@ -259,3 +259,11 @@ def test_the_automatic_budget_fills_the_card_and_a_batch_that_fits_is_encoded_on
         warnings.filterwarnings("error", "Out of memory")
         learn.fit(1, cbs=Callback(after_step=lambda _: n_chunks.append(sum(len(ids) for ids, _, _ in calls))))
     assert learn.token_budget == budget and n_chunks[0] == -(-20_000 // 126) and card.peak > 0.6 * card.capacity
+
+
+def test_the_length_report_of_a_model_that_was_never_fitted_here(device, arch):
+    reports = [
+        learner_on(where, arch, loss_func=torch.nn.CrossEntropyLoss(torch.tensor([1.0, 3.0]))).length_report()
+        for where in (device, "cpu")
+    ]
+    pd.testing.assert_frame_equal(*(report.by_length for report in reports), atol=1e-4)

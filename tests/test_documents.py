@@ -1,6 +1,7 @@
 """PDF and Word files in, by every door, and the bad ones named."""
 
 import gzip
+import multiprocessing
 import os
 import re
 import shutil
@@ -85,7 +86,7 @@ def write_bad_files(folder):
 def test_a_bad_file_is_named_with_its_cause_and_costs_no_other_its_answer(arch):
     causes, learn = write_bad_files("in"), make_quick_learner(arch, data={"max_chars": 5000})
     write_pdf("in/good.pdf", ["red red", words(30)])
-    with pytest.warns(UserWarning, match=f"{len(causes)} file.s. cannot be read"):
+    with pytest.warns(UserWarning, match=f"{len(causes)} document.s. cannot be read"):
         table = learn.predict_df(Path("in"))
     for name, cause in causes.items():
         assert re.search(f"{re.escape(name)}.*{cause}", table.error[name]) and pd.isna(table.prediction[name])
@@ -129,14 +130,14 @@ def test_names_match_as_people_write_them(arch):
     files = ["Cafe\u0301.txt", "2026/lease.v2.txt", "1001.txt", "deep/er/NDA.txt", "Case.txt", "case.txt", "spare.md"]
     for name in files:
         Path("in", name).parent.mkdir(parents=True, exist_ok=True)
-        Path("in", name).write_text(f"red {name}")
+        Path("in", name).write_text(f"{name} {words(20)}")
     names = ["CAFÉ.TXT", "2026\\Lease.v2", 1001, " nda ", str(Path("in/Case.txt").absolute()), "./case.txt"]
     df = pd.DataFrame({"File": names, "label": ["a", "b"] * 3})
     df.to_excel("labels.xlsx", index=False)
     for table, column in ((df, "File"), ("labels.xlsx", "file")):
         with pytest.warns(UserWarning, match="1 file.s. in in have no row.*\n- spare.md"):
             rows = ChunkedTextDataLoaders.from_files(table, "in", column, arch=arch, valid_pct=0).train_ds.items
-        assert rows.text.to_dict() == {name: f"red {name}" for name in files[:6]}
+        assert rows.text.to_dict() == {name: f"{name} {words(20)}" for name in files[:6]}
         assert rows.label.to_dict() == dict(zip(files, df.label, strict=False))
 
 
@@ -160,7 +161,10 @@ def test_many_files_are_read_in_order_by_other_processes_which_may_crash(monkeyp
     paths = [write_pdf(f"{i}.pdf", [f"file {i}"]) for i in range(20)]
     shutil.copy(write_pdf("cover.pdf", [[SCAN, "Cover"], "file 3"]), paths[3])
     with pytest.warns(UserWarning, match="3.pdf has little but a picture on page 1"):
-        assert [text[-2:].strip() for text in many_documents.read_each(paths)] == list(map(str, range(20)))
+        texts = list(many_documents.read_each(paths, allow_scans=True))
+    assert [text[-2:].strip() for text in texts] == list(map(str, range(20)))
+    with pytest.raises(ValueError, match="page 1 of 2.*allow_scans"):
+        read_document(paths[3])
     monkeypatch.setattr(
         many_documents, "_in_worker", lambda path, _: os._exit(1) if path.stem == "7" else ((path, os.getpid()), [])
     )
@@ -170,7 +174,7 @@ def test_many_files_are_read_in_order_by_other_processes_which_may_crash(monkeyp
 
 
 def test_no_picture_passes_for_a_page_that_was_read(arch):
-    stamped, learn = write_pdf("stamped.pdf", ["red", [SCAN, "Page 2"]]), make_quick_learner(arch)
+    stamped, learn = write_pdf("stamped.pdf", ["red green blue", [SCAN, "Page 2"]]), make_quick_learner(arch)
     with pytest.raises(ValueError, match="page 2 of 2.*allow_scans"):
         learn.predict_df(stamped)
     with pytest.warns(UserWarning, match="picture on page 2"):
@@ -183,5 +187,17 @@ def test_no_picture_passes_for_a_page_that_was_read(arch):
     for width in (1_000_000, 6_000_000):
         document.add_picture("page.png", width)
     document.save("scan.docx")
+    with pytest.raises(ValueError, match="has 1 picture.*allow_scans"):
+        read_document("scan.docx")
     with pytest.warns(UserWarning, match="has 1 picture"):
-        assert read_document("scan.docx") == "red"
+        assert read_document("scan.docx", allow_scans=True) == "red"
+
+
+def read_in_a_worker(paths):
+    return list(many_documents.read_each(paths))
+
+
+def test_many_files_are_read_in_a_daemonic_worker():
+    paths = [write_pdf(f"{i}.pdf", [f"file {i}"]).absolute() for i in range(20)]
+    with multiprocessing.get_context("forkserver").Pool(1) as pool:
+        assert pool.apply(read_in_a_worker, [paths]) == [f"file {i}" for i in range(20)]

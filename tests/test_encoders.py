@@ -105,7 +105,7 @@ def test_a_half_precision_checkpoint_trains_in_fp32(arch, tmp_path):
 
 
 def test_missing_weights_are_reported(arch):
-    with pytest.warns(UserWarning, match="lacks 16 weights"):
+    with pytest.raises(ValueError, match="lacks 16 weights"):
         load_encoder(arch, {"num_hidden_layers": 3})
 
 
@@ -126,7 +126,7 @@ def test_an_unfit_arch_is_refused(tmp_path, kind, message):
 
 @pytest.mark.parametrize("family", ["gpt2", "llama", "t5"])
 def test_decoders_and_t5_equal_the_stock_model_and_are_saved(small_encoder, family):
-    arch, texts = small_encoder(family), ["red", words(9), ""]
+    arch, texts = small_encoder(family), ["red", words(9), "."]
     learn = make_learner(arch, chunk_pool="auto")
     tokenizer, stock = AutoTokenizer.from_pretrained(arch), AutoModel.from_pretrained(arch)
     found = learn.model.eval().chunk_vectors(learn.dls.test_dl(texts).one_batch()[0])[0][:, 0]

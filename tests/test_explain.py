@@ -2,6 +2,7 @@
 
 import random
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
@@ -12,12 +13,13 @@ from fastai.metrics import F1Score, RocAucBinary, accuracy
 from fastai.text.data import SortedDL
 from fastai.torch_core import set_seed
 from helpers import TINY_BERT, make_df, make_learner, quiet, record_encoder_calls, words
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from longdoc_fastai import ChunkedTextDataLoaders, Sections, longdoc_learner, strip_html
 from longdoc_fastai.inference.torch_backend import chunk_effects
 from longdoc_fastai.model.heads import HEADS
+from longdoc_fastai.text.unread import how_read, is_unread
 
 ROOM = 14  # the words in a chunk of `make_learner`
 TARGETS = {
@@ -51,7 +53,8 @@ def test_a_score_is_what_the_prediction_loses_without_the_chunk(arch, pool, kind
     np.testing.assert_allclose(chunks.sort_index().score, expected, atol=2e-5)
     assert np.abs(expected).max() > 2e-4
     assert chunks.sort_index().text.tolist() == parts and chunks.score.is_monotonic_decreasing
-    alone = np.subtract(*predicted_score(learn, [parts[1], ""], label))
+    with patch("longdoc_fastai.inference.pipeline.is_unread", return_value=False):  # to score an empty text
+        alone = np.subtract(*predicted_score(learn, [parts[1], ""], label))
     np.testing.assert_allclose(learn.explain(parts[1], label).chunks.score, [alone], atol=2e-5)
 
 
@@ -108,6 +111,7 @@ PIECES = ["rent", "café", "e\u0301te", "😀", "\r\n", "東京", "[SEP]", "\x00
 def test_offsets_give_the_tokens_of_each_chunk(tiny_learner, sections):
     chunker = tiny_learner.dls.train_ds.tls[0].tfms.fs[-1].chunker
     text = sections[0] if len(sections) == 1 else Sections(sections)
+    assume(not is_unread(chunker, how_read(chunker, chunker.cut(text), chunker.cleaned(text))))
     explanation, document = tiny_learner.explain(text), chunker.cut(text)
     assert explanation.text == text and not explanation.is_cleaned
     for row, (first, last) in zip(explanation.chunks.sort_index().itertuples(), document.spans, strict=True):

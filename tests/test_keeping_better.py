@@ -89,5 +89,5 @@ def test_a_drift_of_all_vectors_is_taken_out_of_the_head(arch):
             )
 
     learn.fine_tune(1, cbs=Callback(after_step=drift), keep_better=False)
-    last_epoch = learn.final_record[1]
+    last_epoch = learn.recorder.values[0][1]
     assert learn.validate()[0] < last_epoch / 2

@@ -1,7 +1,6 @@
 """Labels as people write them, through every way in."""
 
 import json
-import warnings
 from pathlib import Path
 
 import datasets
@@ -13,7 +12,6 @@ from helpers import make_df, make_dls, make_quick_learner
 from openpyxl import Workbook
 
 from longdoc_fastai import (
-    CategoryBlock,
     ChunkedTextBlock,
     ChunkedTextDataLoaders,
     ColReader,
@@ -114,16 +112,6 @@ def test_intervals_and_dates_train_and_are_saved_as_texts(arch, labels):
     loaded = load_longdoc("model", df, valid_pct=0)
     assert loaded.predict_df(df).prediction.tolist() == [str(label) for label in learn.predict_df(df).prediction]
     assert targets(loaded.dls.train) == [0, 1, 0]
-
-
-def test_labels_that_look_alike_are_named_once(arch):
-    df = make_df().assign(label=["Lease", "lease", "lease.", "ｌｅａｓｅ", "A+", "A-"] * 3)
-    block = DataBlock((ChunkedTextBlock(arch), CategoryBlock), get_x=ColReader("text"), get_y=ColReader("label"))
-    for make in (lambda: make_dls(arch, df), lambda: block.dataloaders(pd.concat([df] * 3))):
-        with warnings.catch_warnings(record=True, action="always") as caught:
-            longdoc_learner(make())
-        (message,) = [str(one.message) for one in caught if "look alike" in str(one.message)]
-        assert "'Lease' and 'lease' and 'lease.' and 'ｌｅａｓｅ'" in message and "A+" not in message
 
 
 def test_flags_in_a_datablock_and_flags_of_another_number_are_refused(arch):

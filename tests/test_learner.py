@@ -120,7 +120,7 @@ def test_a_settled_regression_keeps_its_scale(arch):
 def test_the_heads_own_rate_never_reaches_the_encoder(arch):
     learn = make_quick_learner(arch, splitter=lambda model: [list(model.parameters())])
     learn.fine_tune(0)
-    assert len(learn.recorder.values) == 1 and max(learn.recorder.lrs) <= learn.lr
+    assert learn.n_epoch == 1 and max(learn.recorder.lrs) <= learn.lr
 
 
 def test_the_soft_maximum_starts_undecided_and_its_decay_stays_in_the_first_phase(arch):
@@ -162,7 +162,7 @@ def test_an_export_holds_no_text_and_grows_only_by_its_validation_record(arch):
     for n in (8, 600):
         df = make_df(n, n, longest=5)
         learn = make_quick_learner(
-            arch, df.assign(text=df.text + " confidential"), {"bs": 8}, metrics=F1Score(), cbs=CSVLogger()
+            arch, df.assign(text=df.text + f" {words(9)} confidential"), {"bs": 8}, metrics=F1Score(), cbs=CSVLogger()
         )
         learn.fit_one_cycle(1)
         learn.export()

@@ -22,7 +22,7 @@ from longdoc_fastai.model.heads import CHUNK_POOLS, HEADS
 from longdoc_fastai.text.prompts import Prompt
 
 pytest.importorskip("onnxscript")
-pytestmark = pytest.mark.filterwarnings("ignore:.*document.s. are")
+pytestmark = pytest.mark.filterwarnings("ignore:.*cannot be read")
 TEXTS = [*noisy_df(8, seed=1).text, "", "red", "<p>[SEP] w1 \ud83d</p>", Sections(["red", words(20)]), words(1200)]
 
 # An export takes seconds, so each case covers a head, a kind of target, a family and a chunk_pool at once.
@@ -60,7 +60,8 @@ def test_the_export_gives_the_learners_tables(small_encoder, pool, kind, family,
     for table in (predictor.predict_df(TEXTS, **review), learn.predict_df(TEXTS, **review)):
         assert_frame_equal(table, expected, atol=1e-4)
     assert_frame_equal(predictor.evidence_df(TEXTS[:8], 2), learn.evidence_df(TEXTS[:8], 2), atol=1e-4)
-    np.testing.assert_allclose(predictor.embed(TEXTS), learn.embed(TEXTS), atol=1e-4)
+    readable = [text for text in TEXTS if text]
+    np.testing.assert_allclose(predictor.embed(readable), learn.embed(readable), atol=1e-4)
     content = b"".join(file.read_bytes() for file in Path("export").iterdir())
     assert {file.suffix for file in Path("export").iterdir()} == {".onnx", ".json", ".safetensors"}
     assert not any(secret.encode() in content for secret in (sys.prefix, small_encoder(family), "w1 red w2"))

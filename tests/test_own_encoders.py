@@ -160,22 +160,11 @@ def test_two_inputs_are_refused_with_the_remedy(arch):
 
 def test_names_of_files_are_not_taken_for_texts(arch):
     names = [f"contracts/lease {i}.PDF" for i in range(18)]
-    with pytest.warns(UserWarning, match="18 of 18 .* the name of a file.*from_files"):
-        learn = make_learner(arch, make_df().assign(text=names))
-    for use in (learn.predict, learn.predict_df, learn.explain):
-        with pytest.warns(UserWarning, match="the name of a file"):
+    with pytest.raises(ValueError, match="and 13 more is only the name of a file.*from_files"):
+        make_dls(arch, make_df().assign(text=names))
+    learn = make_learner(arch)
+    for use in (learn.predict, learn.explain):
+        with pytest.raises(ValueError, match="the name of a file"):
             use("report.txt")
     with pytest.raises(TypeError, match="found the path.*from_files"):
         make_dls(arch, make_df().assign(text=list(map(Path, names))))
-
-
-def test_texts_of_which_the_encoder_gets_little_or_nothing_are_counted():
-    learn = make_learner(TINY_BERT)
-    texts = ["", " \u200b", "ᚠᚢᚦ ᚨᚱᚲ ᚷᚹ ok", "See: " + "QUJD" * 200, "The rent is due." + " " * 9000]
-    for use in (learn.predict_df, learn.dls.test_dl):
-        with pytest.warns(UserWarning) as caught:
-            use(texts)
-        assert [str(one.message)[:33] for one in caught] == [
-            "2 of 5 document(s) are empty, or ",
-            "2 of 5 document(s) are mostly unk",
-        ]

@@ -14,7 +14,7 @@ def test_the_star_import_changes_nothing_of_fastais():
     changed = run("""
 fastai_names, ours = {}, {}
 exec("from fastai.text.all import *; import fastai.distributed as _", fastai_names)
-classes = [fastai_names[name] for name in ("Learner", "DataLoader", "TfmdDL", "DataLoaders", "Recorder", "Optimizer")]
+classes = [value for value in fastai_names.values() if isinstance(value, type) and value.__module__[:6] == "fastai"]
 from torch.utils.data._utils.collate import default_collate_fn_map as collate
 collate_before = dict(collate)
 methods = [dict(vars(cls)) for cls in classes]
@@ -22,9 +22,15 @@ exec("from longdoc_fastai import *", ours)
 print(*(name for name, value in fastai_names.items() if name[0] != "_" and ours.get(name, ours) is not value))
 print(*(name for cls, old in zip(classes, methods) for name, value in vars(cls).items() if old.get(name) is not value))
 assert collate == collate_before
+assert issubclass(ours["ClassificationInterpretation"], fastai_names["ClassificationInterpretation"])
 assert {"ChunkedTextBlock", "longdoc_learner", "DataBlock", "accuracy", "pd", "torch", "rank0_first"} <= set(ours)
 """)
-    assert changed == ["equalize_batches"]
+    assert changed == ["ClassificationInterpretation", "equalize_batches"]
+
+
+def test_the_star_import_prints_nothing():
+    result = subprocess.run([sys.executable, "-c", "from longdoc_fastai import *"], capture_output=True, text=True)
+    assert (result.returncode, result.stdout, result.stderr) == (0, "", "")
 
 
 def test_importing_the_package_loads_no_library():

@@ -85,7 +85,7 @@ def test_a_file_gives_the_targets_and_marks_of_its_table(arch, name):
 
 def test_yes_and_no_are_flags_unless_they_are_called_classes(arch):
     df, columns = make_df().assign(a=["yes", "no"] * 9, b=["no", "", "yes"] * 6), ["a", "b"]
-    assert targets(make_dls(arch, df, label_col=columns))[:2] == [[1, 0], [0, 0]]
+    assert targets(make_dls(arch, df, label_col=columns))[:2] == [[1, 0], [0, -1]]
     assert targets(make_dls(arch, df, label_col=columns, y_block=CategoryBlock))[:2] == [[1, 2], [0, -1]]
     assert targets(make_dls(arch, df, label_col=columns, vocab={"a": ["yes", "no"]}))[:2] == [[0, 2], [1, -1]]
 
@@ -218,4 +218,6 @@ def test_the_command_line_asks_questions(arch):
     assert trained.exit_code == 0 and "calibration_error" in trained.stderr, trained.output
     for name, read in (("out.csv", pd.read_csv), ("out.parquet", pd.read_parquet)):
         assert CliRunner().invoke(main, ["predict", "model", "a.csv", "--out", name]).exit_code == 0
-        pd.testing.assert_frame_equal(read(name), load_longdoc("model").predict_df(df), check_dtype=False, atol=1e-5)
+        pd.testing.assert_frame_equal(
+            read(name).drop(columns="error"), load_longdoc("model").predict_df(df), check_dtype=False, atol=1e-5
+        )

@@ -12,8 +12,10 @@ import pandas as pd
 import pytest
 from fastai.data.block import RegressionBlock
 from fastai.data.transforms import FuncSplitter
+from helpers import TINY_BERT
 from hypothesis import given
 from hypothesis import strategies as st
+from transformers import AutoConfig, AutoTokenizer
 
 from longdoc_fastai import ChunkedTextDataLoaders, strip_html
 from longdoc_fastai.io.documents import read_document
@@ -25,6 +27,15 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*(empty text|Windows-1252)")
 ROWS = [("NA", "01"), ('red, "w1"; é\nw2\tw3 | €', "1"), ("null", "01"), ("", "1"), ("2024", "1")]
 SAMPLE = pd.DataFrame(ROWS, columns=["text", "label"])
 OPTIONS = {"valid_pct": 0, "chunk_len": 16, "shuffle": False}
+
+
+@pytest.fixture(scope="module")
+def arch(tmp_path_factory):
+    """Its tokenizer knows the words of the sample."""
+    folder = tmp_path_factory.mktemp("encoder")
+    AutoTokenizer.from_pretrained(TINY_BERT).save_pretrained(folder)
+    AutoConfig.from_pretrained(TINY_BERT).save_pretrained(folder)
+    return str(folder)
 
 
 def content(dls):
@@ -177,7 +188,7 @@ def test_what_is_assumed_or_skipped_is_said(arch):
     with pytest.warns(UserWarning, match="Line 8 .* repeats the header"):
         assert len(from_file(arch, write("a.csv", VARIANTS["bom.csv"] * 2)).train_ds) == 10
     pd.DataFrame({"text": ["w" * 32_767, "red"], "label": [0, 1]}).to_excel("a.xlsx")
-    with pytest.warns(UserWarning, match="row 2 .* probably been cut"):
+    with pytest.raises(ValueError, match="row 2 .* probably lost"):
         from_file(arch, "a.xlsx")
 
 

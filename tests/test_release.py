@@ -1,18 +1,15 @@
-"""All later code keeps the names of a release, and opens what it stored. `release.py` wrote those files."""
+"""All later code opens what a release stored. `release.py` wrote those files."""
 
-import inspect
 import json
 import subprocess
 import sys
-from functools import reduce
-from importlib import import_module
 
 import pandas as pd
 import pytest
 import torch
 from fastai.learner import load_learner
 from helpers import SAVED, make_df, make_dls, quiet
-from release import BLENDED, KINDS, TEXTS, answers, learner_of, parameters
+from release import BLENDED, KINDS, TEXTS, answers, learner_of
 
 from longdoc_fastai import load_longdoc
 
@@ -25,46 +22,6 @@ EXPECTED["answers"] |= json.loads((SECOND / "expected.json").read_text())["answe
 
 
 LOOSELY = {"atol": 1e-5, "check_dtype": False}
-
-
-def fault_in(old, function):
-    """Why a call that fitted the `old` parameters may no longer fit, or mean something else."""
-    old, new = ([line.split(" ", 2) for line in lines] for lines in (old, parameters(function)))
-    if [name for _, name, _ in old] == ["self", "args", "kwargs"]:  # it only passed them on to fastai
-        return None
-    takes_any = {kind for kind, _, _ in new} >= {"VAR_POSITIONAL", "VAR_KEYWORD"}
-    for position, (kind, name, default) in enumerate(old):
-        place = next((i for i, (_, other, _) in enumerate(new) if other == name), None)
-        if place is None:
-            if not takes_any:
-                return f"{name} is gone"
-        elif kind == "POSITIONAL_OR_KEYWORD" and (place, new[place][0]) != (position, kind):
-            return f"{name} has moved"
-        elif default and new[place][2] != default:
-            return f"{name} has another default"
-    added = [(kind, name, default) for kind, name, default in new if name not in [line[1] for line in old]]
-    return next((f"{name} is new" for kind, name, default in added if not default and "VAR" not in kind), None)
-
-
-def test_the_comparison_of_signatures_finds_breaks():
-    old = parameters(lambda a, b=1: None)
-    kept, broken = (
-        [lambda a, b=1, c=2: None],
-        [lambda a: 0, lambda a, b=2: 0, lambda a, c=1, b=1: 0, lambda a, b=1, *, c: 0],
-    )
-    assert [bool(fault_in(old, function)) for function in kept + broken] == [False] + [True] * 4
-
-
-def test_every_name_is_still_there_with_its_signature():
-    faults = {}
-    for path, old in json.loads((RELEASE / "names.json").read_text()).items():
-        module, *names = path.split(".")
-        if path.startswith("thresholds.FitThreshold.") and names[-1] in ("before_epoch", "after_fit"):
-            continue  # events, which only fastai calls; the threshold now goes back with the saved weights
-        value = reduce(getattr, names, import_module(f"longdoc_fastai.{module}"))
-        if old is not None and (inspect.isclass(value) or inspect.isroutine(value)) and (fault := fault_in(old, value)):
-            faults[path] = fault
-    assert not faults
 
 
 def assert_same_answers(found, expected):

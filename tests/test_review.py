@@ -60,12 +60,11 @@ def test_what_the_rows_cannot_support_is_marked_and_explained(arch):
             one.predict_df("red", review=share)
 
 
-@pytest.mark.filterwarnings("ignore:.*document.s. are")
 def test_an_unfamiliar_document_is_marked_however_sure_the_model_is(arch):
     strange = [
         "w1 red w2 . " + " ".join(f"w{10 + i % 30}" for i in range(40)),
-        "w1 red w2 " + "qq zz " * 30,
-        "",
+        "w1 red w2 " + "qq w9 w9 " * 30,
+        ".",
         "w1 red " * 50,
     ]
     table = trained(arch, "single").predict_df([*strange, "w1 red w2 . w3 w4 w5 w1 w2 ."], review=0.6)

@@ -1,11 +1,12 @@
 """`longdoc serve`, as a real process on 127.0.0.1."""
 
+import json
 import socket
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import pandas as pd
@@ -26,6 +27,7 @@ EXPORT, TEXTS = SAVED / "onnx-1/export", ["w3 w4 . w1 red w2 . SECRET", "w1 blue
 def server(tmp_path_factory):
     log, port = tmp_path_factory.mktemp("server") / "log", free_port()
     limits = ["--max-mb", "30", "--max-documents", "5", "--max-requests", "3", "--timeout", "6"]
+    limits += ["--allow-host", "models.example"]
     command = [sys.executable, "-m", "longdoc_fastai.cli", "serve", EXPORT, "--port", str(port), *limits]
     with log.open("w") as file, subprocess.Popen(command, stdout=file, stderr=file) as process:
         try:
@@ -85,9 +87,47 @@ def test_bad_requests_are_refused_and_harm_no_other(server):
     assert server.post("/predict", **surrogate).json()["evidence"][0]["passage"] == "red \ud83d"
 
 
+def test_json_in_a_code_page_is_refused_with_the_cause(server):
+    body = '{"texts": ["café"]}'.encode("cp1252")
+    response = server.post("/predict", content=body, headers={"content-type": "application/json"})
+    assert response.status_code == 422 and "not UTF-8" in response.json()["detail"]
+
+
+def test_an_unread_text_gets_an_error_and_no_label(server):
+    empty, read = server.post("/predict", json={"texts": ["", "red"]}).json()["answers"]
+    assert (empty["prediction"], read["error"]) == (None, None) and "is empty" in empty["error"]
+
+
+def test_a_web_page_cannot_reach_it(server):
+    own = f"localhost:{server.base_url.port}"
+    cases = [
+        (403, {"host": "pages.example"}),
+        (403, {"host": "pages.example", "origin": "http://pages.example"}),
+        (403, {"origin": "https://pages.example"}),
+        (403, {"origin": "null"}),
+        (200, {"host": own, "origin": f"http://{own}"}),
+        (200, {"host": "Models.example"}),
+    ]
+    for status, headers in cases:
+        assert server.post("/predict", json={"texts": TEXTS}, headers=headers).status_code == status
+        assert server.get("/health", headers=headers).status_code == status
+
+
+def test_clients_that_leave_give_their_slots_back(server):
+    body = json.dumps({"texts": [words(1000) * 4000]}).encode()
+    with ExitStack() as connections:
+        for _ in range(3):
+            connections.enter_context(started_upload(server, len(body))).sendall(body)
+        time.sleep(0.5)
+        assert server.post("/predict", json={"texts": TEXTS}).status_code == 503
+    time.sleep(1.5)  # their time limit is 6 s
+    assert server.post("/predict", json={"texts": TEXTS}).is_success
+
+
 def started_upload(server, n_bytes):
     connection = socket.create_connection(("127.0.0.1", server.base_url.port), timeout=60)
-    connection.sendall(f"POST /predict HTTP/1.1\r\nHost: x\r\nContent-Length: {n_bytes}\r\n\r\n".encode())
+    headers = f"Host: localhost\r\nContent-Type: application/json\r\nContent-Length: {n_bytes}"
+    connection.sendall(f"POST /predict HTTP/1.1\r\n{headers}\r\n\r\n".encode())
     return connection
 
 

@@ -20,19 +20,23 @@ def valid_texts(dls):
     return sorted(dls.valid.items.text)
 
 
-def test_an_unused_is_valid_is_named_and_every_way_in_splits_alike(arch):
+def test_is_valid_is_used_unless_a_random_split_is_asked_for_and_every_way_in_splits_alike(arch):
     df = DF.assign(is_valid=DF.index < 4)
     df.to_csv("a.csv")
-    with pytest.warns(UserWarning, match="column 'is_valid', but the split is random"):
-        learn = make_learner(arch, df, {"valid_col": None, "seed": 0})
-    expected = valid_texts(learn.dls)
-    with pytest.warns(UserWarning, match="split is random"):
-        assert valid_texts(ChunkedTextDataLoaders.from_csv("a.csv", arch=arch, seed=0)) == expected
-    result = CliRunner().invoke(main, ["train", "a.csv", "--out", "model", "--arch", arch, "--epochs", "0"])
-    assert "split is random" in result.stderr and valid_texts(load_longdoc("model", df).dls) == expected
+    expected = sorted(DF.text[:4])
+    assert valid_texts(make_dls(arch, df, valid_col=None, seed=0)) == expected
+    assert valid_texts(ChunkedTextDataLoaders.from_csv("a.csv", arch=arch, seed=0)) == expected
+    CliRunner().invoke(main, ["train", "a.csv", "--out", "model", "--arch", arch, "--epochs", "0"])
+    assert valid_texts(load_longdoc("model", DF).dls) == expected
+    assert len(valid_texts(make_dls(arch, df, valid_col=None, valid_pct=0.2))) == 8
 
 
-def test_a_loaded_model_gets_the_split_that_it_had_or_a_warning(arch):
+def test_copies_stay_on_one_side_of_a_random_split(arch):
+    dls = make_dls(arch, pd.concat([DF] * 4), valid_col=None)
+    assert len(dls.valid_ds) == 32 and set(dls.valid.items.text).isdisjoint(dls.train.items.text)
+
+
+def test_a_loaded_model_gets_the_split_that_it_had_and_never_validates_on_a_trained_row(arch):
     learn = make_learner(arch, DF, {"valid_col": None})
     learn.save_pretrained("first")
     load_longdoc("first").save_pretrained("model")
@@ -40,13 +44,16 @@ def test_a_loaded_model_gets_the_split_that_it_had_or_a_warning(arch):
         warnings.filterwarnings("error", ".*too good")
         assert valid_texts(load_longdoc("model", DF[::-1]).dls) == valid_texts(learn.dls)
         load_longdoc("model", learn.dls)
-    with pytest.warns(UserWarning, match="drawn at random"):
+    grown = pd.concat([DF, pd.DataFrame({"text": ["w1 w1"], "label": ["red"]})])
+    assert set(valid_texts(load_longdoc("model", grown).dls)) - {"w1 w1"} == set(valid_texts(learn.dls))
+    assert set(valid_texts(load_longdoc("model", DF, valid_pct=0.5).dls)) <= set(valid_texts(learn.dls))
+    assert not valid_texts(load_longdoc("model", DF, valid_pct=0).dls)
+    for data in (DF.assign(is_valid=DF.index < 20), make_dls(arch, grown[1:], valid_col=None, valid_pct=0.5)):
+        with pytest.raises(ValueError, match=r"trained on \d+ of these 20 validation rows"):
+            load_longdoc("model", data)
+    learn.save_pretrained("model", with_validation=False)
+    with pytest.warns(UserWarning, match="no record of its documents"):
         load_longdoc("model", DF[1:])
-    with pytest.warns(UserWarning, match="trained on"):
-        assert load_longdoc("model", DF.assign(is_valid=DF.index < 9)).dls.valid.items.index.tolist() == list(range(9))
-    for data, options in ((DF, {"valid_pct": 0.5}), (make_dls(arch, DF, valid_col=None, valid_pct=0.5), {})):
-        with pytest.warns(UserWarning, match=r"trained on \d+ of these 20 validation rows"):
-            load_longdoc("model", data, **options)
 
 
 @pytest.mark.parametrize("options", [{}, {"label_delim": ";"}])
@@ -110,4 +117,4 @@ def test_predict_gives_a_row_for_each_document(arch, name, content, n_tokens):
     else:
         Path(name).write_text(content)
     rows = csv.DictReader(CliRunner().invoke(main, ["predict", "model", name]).stdout.splitlines())
-    assert [int(row["n_tokens"]) for row in rows] == n_tokens
+    assert [0 if "is empty" in row["error"] else int(row["n_tokens"]) for row in rows] == n_tokens

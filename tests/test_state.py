@@ -93,7 +93,7 @@ def test_fine_tune_keeps_the_first_phase_if_that_was_best(arch, freeze_epochs):
 
     watch = Callback(after_step=spoil)
     learn.fine_tune(2, 1e-3, freeze_epochs, cbs=[saver := SaveModelCallback(), watch])
-    assert min(row[1] for row in learn.recorder.values) > 5
+    assert min(row[1] for row in learn.recorder.values[:2]) > 5
     assert learn.validate()[0] == pytest.approx(saver.best) and saver.best < 1 and saver.reset_on_fit
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
-from helpers import CUES, TINY_BERT, weights
+from helpers import CUES, TINY_BERT, make_quick_learner, weights
 from office import CLAUSES, SCAN, write_contracts, write_pdf
 from openpyxl import load_workbook
 from openpyxl.utils.escape import unescape
@@ -78,10 +78,9 @@ def test_the_first_sheet_is_a_table_of_labels(arch, kind, source):
     assert again.target == learn.target and torch.equal(weights(again.model), weights(learn.model))
 
 
-@pytest.mark.filterwarnings("ignore:.*document.s. are")
-def test_text_stays_text_in_the_workbook(arch):
+def test_text_stays_text_in_the_workbook():
     texts = ["=1+1", "@A1", "#N/A", "007", "a\x01b\x0c_x0041_ \ud83d", "<b>&amp;"]
-    trained(arch, "single").save_pretrained("model")
+    make_quick_learner(TINY_BERT).save_pretrained("model")
     Path("new.jsonl").write_text("".join(json.dumps({"id": i, "text": text}) + "\n" for i, text in enumerate(texts)))
     longdoc("predict", "model", "new.jsonl", "--out", "answers.xlsx", "--evidence")
     book = load_workbook("answers.xlsx")

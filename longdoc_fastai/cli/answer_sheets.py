@@ -12,7 +12,8 @@ from typing import Any
 
 import pandas as pd
 
-from ..io.sheets import MOST_CHARS, stored_text
+from ..io.sheets import stored_text
+from ..io.workbooks import MOST_CHARS
 from ..targets.kinds import LabelFlags, Target
 
 # %% ../../nbs/cli/02_answer_sheets.ipynb #caf7b3d9

@@ -1,5 +1,5 @@
 """fastai's side of the data: the block, the batch and `ChunkedTextDataLoaders`."""
 
-from ..compat import check_versions
+from ..compat import import_fastai
 
-check_versions()  # before fastai is imported
+import_fastai()

@@ -9,7 +9,6 @@ __all__ = ['chunk_draw', 'ReadColumns', 'records_of', 'inputs_of', 'row_names', 
 # %% ../../nbs/data/01_block.ipynb #f18c3006
 import random
 import warnings
-from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar
 from functools import partial
@@ -33,18 +32,9 @@ from torch.utils.data import get_worker_info
 from .batch import DecodedDocument, TensorChunks
 from ..model.devices import select_rank_gpu, send
 from ..model.encoders import DEFAULT_ARCH, EncoderChunker
-from longdoc_fastai.text.chunks import (
-    PAD,
-    Sections,
-    check_texts,
-    checked_texts,
-    how_read,
-    n_characters,
-    outline,
-    report_dropped,
-    report_unread,
-)
+from ..text.chunks import PAD, Sections, check_texts, checked_texts, n_characters, report_dropped
 from ..text.token_cache import Corpus, Documents, as_keys, cache_folder, text_key, tokenize_corpus
+from ..text.unread import check_read, how_read
 from ..utils.errors import MAX_CHARS, check_count, check_options
 from ..utils.progress import with_progress
 
@@ -53,6 +43,7 @@ class ReadColumns(Transform):
     "Reads one column of a row, or a list of the values of several."
 
     tidy: Callable[[Any], Any] | None = None  # From what was read to a target as fastai wants it
+    absent: Any = None  # The answer that no passage can show
 
     def __init__(self, cols: Sequence[Hashable], as_list: bool = False) -> None:
         super().__init__()
@@ -150,7 +141,11 @@ class ChunkText(Transform):
                 "There are no training rows: the splitter gave all to validation. To ColSplitter any word is true, "
                 "even 'False': give it booleans, or use ChunkedTextDataLoaders.from_df with valid_col."
             )
-        self._setup_documents = self.tokenize(items)
+        self._setup_documents = self._tokenize(items)
+        if len(items):
+            readings = self._readings(items, self._setup_documents)
+            self.chunker.reads_spelt_out = 50 * readings.count("spelt out") >= len(readings)
+            check_read(self.chunker, readings, row_names(items), has_labels=True)
         if len(items) and len(items.splits) > 1:
             train, valid = (self._setup_documents.keys[_positions(split)] for split in items.splits[:2])
             if n_shared := np.isin(valid[valid != as_keys([text_key("")])], train).sum():
@@ -167,21 +162,28 @@ class ChunkText(Transform):
     def _find(self, keys: np.ndarray) -> Documents | None:
         return next(filter(None, (corpus.find(keys) for corpus in list(self._known))), None)
 
-    def tokenize(self, rows: TfmdLists) -> Documents:
+    def _texts(self, rows: TfmdLists) -> Iterator[str | Sections]:
+        return checked_texts(inputs_of(self, rows), row_names(rows), self.chunker.max_chars, column_of(rows))
+
+    def _readings(self, rows: TfmdLists, documents: Documents) -> list[str]:
+        return list(map(partial(how_read, self.chunker), documents, map(self.chunker.cleaned, self._texts(rows))))
+
+    def tokenize(self, rows: TfmdLists, has_labels: bool = True) -> Documents:
         "The documents of `rows`, which stay known for as long as the caller keeps them."
-        chunker = self.chunker
+        documents = self._tokenize(rows)
+        were_set_up = self._setup_documents is not None and documents.corpus is self._setup_documents.corpus
+        if not (has_labels and were_set_up):
+            check_read(self.chunker, self._readings(rows, documents), row_names(rows), has_labels)
+        return documents
 
-        def texts() -> Iterator[str | Sections]:
-            return checked_texts(inputs_of(self, rows), row_names(rows), chunker.max_chars, column_of(rows))
-
-        facts = [("key", "S16"), ("size", int), ("n_letters", int), ("is_name", bool)]
-        found = np.fromiter(((text_key(text), n_characters(text), *outline(text)) for text in texts()), facts)
+    def _tokenize(self, rows: TfmdLists) -> Documents:
+        chunker, facts = self.chunker, [("key", "S16"), ("size", int)]
+        found = np.fromiter(((text_key(text), n_characters(text)) for text in self._texts(rows)), facts)
         if documents := self._find(found["key"]):
             return documents
-        folder = cache_folder(self.token_cache) if found["size"].sum() >= _WORTH_CACHING else None
-        documents = tokenize_corpus(chunker, with_progress(texts(), len(rows), "Tokenizing"), folder)
+        cache = cache_folder(self.token_cache) if found["size"].sum() >= _WORTH_CACHING else False
+        documents = tokenize_corpus(chunker, with_progress(self._texts(rows), len(rows), "Tokenizing"), cache)
         self.remember(documents)
-        report_unread(Counter(map(partial(how_read, chunker), documents, found["n_letters"], found["is_name"])))
         if chunker.max_chunks is not None:
             report_dropped(chunker, [(len(d.ids), chunker.dropped_tokens(d)) for d in documents])
         return documents
@@ -244,6 +246,8 @@ def loader_options() -> set[str]:
 class ChunkedDL(TfmdDL):
     "A loader of chunked documents."
 
+    scores_tokens = False  # Whether the texts are their own labels
+
     def __init__(
         self,
         dataset: Any,
@@ -256,7 +260,8 @@ class ChunkedDL(TfmdDL):
         check_options(kwargs.keys() - {"process", "shuffled"}, loader_options(), "The data loader")
         check_count("bs", bs, least=1)
         transform, rows = text_input(dataset)
-        self.documents = transform.tokenize(rows) if documents is None else documents
+        has_labels = self.scores_tokens or len(getattr(dataset, "tls", ())) > 1
+        self.documents = transform.tokenize(rows, has_labels) if documents is None else documents
         self._draw = 0
         super().__init__(dataset, bs=bs, num_workers=num_workers, **kwargs)
 
@@ -299,7 +304,7 @@ class ChunkedTextBlock(TransformBlock):
         keep: str = "head",  # Which ones: "head", "tail", "head_tail", "spread" or "random"
         clean: Callable[[str], str] | None = None,  # Applied to each text first, such as `strip_html`
         max_chars: int = MAX_CHARS,  # A longer document is refused
-        token_cache: bool | str | Path = True,  # Whether, or in which folder, the tokens are kept on disk
+        token_cache: bool | str | Path = True,  # A folder keeps the tokens for later runs; `False` holds them in memory
         revision: str | None = None,  # Of `arch` on the hub: a branch, a tag or a commit
         **misspelt: Any,
     ) -> None:

@@ -7,7 +7,6 @@ __all__ = ['ChunkedTextDataLoaders', 'empty_loaders']
 
 # %% ../../nbs/data/08_dataloaders.ipynb #5c07a880
 import csv
-import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from inspect import signature
 from pathlib import Path
@@ -26,38 +25,43 @@ from .block import ChunkedDL, ChunkedTextBlock, ChunkText, ReadColumns, loader_o
 from .evidence import locate_marks
 from .labelled_tables import FORM_OPTIONS, as_columns, read_labelled, with_texts_from
 from .lm_batches import LMChunkDL, guesses_next_token
-from .rows import as_frame, by_reference, split_rows, stratified, with_every_label_in_training
+from .rows import as_frame, by_reference, split_at_random, split_by_column
 from longdoc_fastai.data.target_blocks import (
     TableTarget,
     block_of,
     check_targets,
     label_reader,
     table_target,
+    target_of,
+    with_flags_filled,
 )
 from ..io.folders import read_folder
 from ..io.headers import plain_name
+from ..io.inputs import OwnGetter
 from ..io.tables import find_column, is_saved_dataset
+from ..io.workbooks import check_not_cut_by_excel
 from ..model.encoders import DEFAULT_ARCH
-from ..targets.kinds import Target
+from ..targets.kinds import LabelFlags, Target
 from ..text.chunks import check_texts
 from ..utils.errors import MAX_CHARS, check_count, check_options
 
 # %% ../../nbs/data/08_dataloaders.ipynb #a0359168
-def _improved(splits: Sequence[Sequence[int]], target: TableTarget, stratify: bool) -> Sequence[Sequence[int]]:
-    if stratify:
-        splits = stratified(splits, target.kind.strata(target.values))
-    if target.knows_all and not stratify:
-        return splits
-    return with_every_label_in_training(splits, list(map(target.kind.labels_in, target.values)))
+class _DefaultShare(float):
+    "Its own type, so that the same number from the user can be told from it."
 
 
-def _warn_of_unused_split(df: pd.DataFrame, label_cols: list[Hashable]) -> None:
-    for name in (name for name in df.columns if plain_name(name) == "isvalid" and name not in label_cols):
-        warnings.warn(
-            f"The table has a column {name!r}, but the split is random. To use the column, pass valid_col={name!r} "
-            "(--valid-col).",
-            stacklevel=3,
-        )
+_A_FIFTH = _DefaultShare(0.2)
+
+
+def _split_column(df: pd.DataFrame, label_cols: list[Hashable]) -> Hashable | None:
+    return next((name for name in df.columns if plain_name(name) == "isvalid" and name not in label_cols), None)
+
+
+def _random_split(texts: pd.Series, valid_pct: float, seed: int | None, target: TableTarget, stratify: bool) -> Any:
+    strata = target.kind.strata(target.values) if stratify else None
+    needs_every_label = stratify or not target.knows_all
+    labels = list(map(target.kind.labels_in, target.values)) if needs_every_label else None
+    return split_at_random(texts, valid_pct, seed, strata, labels)
 
 
 def _check_one_column(text_col: Any) -> None:
@@ -82,14 +86,14 @@ class ChunkedTextDataLoaders(DataLoaders):
         cls,
         df: Any,  # A DataFrame, or a HuggingFace `Dataset`
         path: str | Path = ".",  # Where the learner saves and exports
-        valid_pct: float = 0.2,  # The share of rows to draw for validation, without `valid_col`
+        valid_pct: float = _A_FIFTH,  # The share of rows to draw for validation, without `valid_col`
         seed: int | None = None,  # For that draw
         text_col: Hashable = "text",
         label_col: Hashable | list[Hashable] = "label",
         label_delim: str | None = None,  # What separates the labels in one cell
         y_block: Any = None,  # The target's block, such as `RegressionBlock()`
         *,
-        valid_col: Hashable | None = None,  # The column that marks the validation rows
+        valid_col: Hashable | None = None,  # The column that marks the validation rows; by default `is_valid`
         stratify: bool = False,  # Whether a random split takes the same share of each class
         vocab: Sequence[Any] | Mapping[Any, Any] | None = None,  # The labels in order; for questions, by column
         absent: Any = None,  # The answer that no passage can show, such as "not mentioned"
@@ -115,17 +119,22 @@ class ChunkedTextDataLoaders(DataLoaders):
         text_col = find_column(df, text_col, "text_col")
         label_cols = [find_column(df, column, "label_col") for column in as_columns(label_col) if not is_lm]
         evidence_col = None if evidence_col is None else find_column(df, evidence_col, "evidence_col")
-        splits = split_rows(df, valid_col, valid_pct, seed)
+        if not len(df):
+            raise ValueError("There are no training rows: the table is empty. Check how it was read or filtered.")
+        if valid_col is None and valid_pct is _A_FIFTH and not stratify:
+            valid_col = _split_column(df, label_cols)
+        splits: Any = None if valid_col is None else split_by_column(df, valid_col)
         check_count("max_chars", max_chars, least=1)
         check_texts(df[text_col], df.index.tolist(), max_chars, f" of column {text_col!r}")
+        check_not_cut_by_excel(df[text_col])
         df[text_col] = by_reference(df[text_col])
         chunking = arch, chunk_len, overlap, boundary, max_chunks, keep, clean, max_chars, token_cache, revision
         if is_lm:
+            splits = splits or split_at_random(df[text_col], valid_pct, seed)
             return _lm_loaders(ChunkedTextBlock(*chunking), df, text_col, splits, path=path, bs=bs, **kwargs)
         target = table_target(df, label_cols, label_delim, y_block, vocab, absent)
         if valid_col is None:
-            splits = _improved(splits, target, stratify)
-            _warn_of_unused_split(df, label_cols)
+            splits = _random_split(df[text_col], valid_pct, seed, target, stratify)
         elif stratify:
             raise ValueError(
                 "stratify is for a random split, but the data marks its validation rows. Give one of them."
@@ -135,7 +144,7 @@ class ChunkedTextDataLoaders(DataLoaders):
             getters=[ReadColumns([text_col]), target.getter],
             splitter=lambda _: splits,
         )
-        dls = cls.from_dblock(block, df, path=path, bs=bs, **kwargs)
+        dls = cls.from_dblock(block, target.table, path=path, bs=bs, **kwargs)
         check_targets(dls)
         if evidence_col is not None:
             locate_marks(dls, evidence_col)
@@ -146,6 +155,8 @@ class ChunkedTextDataLoaders(DataLoaders):
         "As in fastai, and for a HuggingFace `Dataset` too."
         if hasattr(test_items, "to_pandas") and pd.Series in (text_input(self.valid_ds)[1].types or []):
             test_items = as_frame(test_items)
+        if isinstance(test_items, pd.DataFrame) and isinstance(target := target_of(self.valid_ds), LabelFlags):
+            test_items = with_flags_filled(test_items, target.columns)
         return super().test_dl(test_items, *args, **kwargs)
 
     @classmethod
@@ -239,13 +250,24 @@ class ChunkedTextDataLoaders(DataLoaders):
         check_options(given, own | loader_options(), factory)
 
 # %% ../../nbs/data/08_dataloaders.ipynb #62fe0418
-def empty_loaders(block: ChunkedTextBlock, text_col: Hashable, target: Target, device: Any = None) -> DataLoaders:
+def empty_loaders(
+    block: ChunkedTextBlock,
+    text_col: Hashable,
+    target: Target,
+    device: Any = None,
+    own_getter: OwnGetter | None = None,
+) -> DataLoaders:
     "Loaders that read a table as those of `from_df` do, and hold no rows."
-    read_labels = label_reader(type(target), target.columns, target.label_delim, target.labels, target.absent)
-    getters = ReadColumns([text_col]), read_labels
-    types = [pd.Series, ChunkText.input_types, TensorChunks], [pd.Series, object]
-    parts = zip(getters, (block, block_of(target)), types, strict=True)
-    data = Datasets(tls=[TfmdLists([], [get, *one.type_tfms], splits=[[], []], types=typ) for get, one, typ in parts])
+    vocab = [answer for some in target.choices for answer in some] or target.labels
+    read_labels = label_reader(type(target), target.columns, target.label_delim, vocab, target.absent)
+    getters: dict[type, Any] = {pd.Series: ReadColumns([text_col])}  # by the type that each takes
+    if own_getter:
+        getters = (getters if own_getter.takes is str else {}) | {own_getter.takes: own_getter.function}
+    steps = [*getters.values(), *block.type_tfms], [read_labels, *block_of(target).type_tfms]
+    types = [*getters, ChunkText.input_types, TensorChunks], [pd.Series, object]
+    data = Datasets(
+        tls=[TfmdLists([], some, splits=[[], []], types=typ) for some, typ in zip(steps, types, strict=True)]
+    )
     loaders = [ChunkedDL(data.subset(split), shuffle=not split) for split in (0, 1)]
     for dl in loaders:
         declare_batch_types(dl, [TensorChunks, vars(fastai.torch_core)[target.tensor]])

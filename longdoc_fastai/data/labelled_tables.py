@@ -87,7 +87,12 @@ def with_texts_from(
     names = df[find_column(df, file_col, "file_col")].astype(object).map(as_text)
     found = read_named(names, folder, max_chars=options.get("max_chars", MAX_CHARS), **reading)
     df = df.iloc[list(found)].set_axis(pd.Index([name for name, _ in found.values()], dtype=object))
-    if len(repeated := df.index[df.index.duplicated()].unique()):
-        warnings.warn(f"{len(repeated):,} file(s) have several rows, such as {repeated[0]!r}.", stacklevel=1)
+    labels = df[[find_column(df, column, "label_col") for column in label_columns(options)]].map(str)
+    different = labels.assign(**{"longdoc file": df.index}).drop_duplicates().index
+    if len(repeated := different[different.duplicated()].unique()):
+        raise ValueError(
+            f"{len(repeated):,} file(s) have several rows with different labels, such as {repeated[0]!r}. Give each "
+            "file one row. For several labels, put them in one cell, and name their label_delim (--label-delim)."
+        )
     df[options.get("text_col", "text")] = pd.Series([text for _, text in found.values()], df.index, object)
     return df

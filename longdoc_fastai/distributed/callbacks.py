@@ -24,6 +24,7 @@ from torch.nn.parallel import DistributedDataParallel
 from ..compat import release_ddp
 from longdoc_fastai.distributed.agreement import (
     check_same_data,
+    check_same_settings,
     check_same_weights,
     copy_from_first,
     fingerprint,
@@ -44,12 +45,14 @@ class ShareWork(Callback):
         split_docs: bool,  # Whether the model shares out the work of a batch, instead of the loader
         item_costs: Callable[[DataLoader], Sequence[float] | None],
         content_of: Callable[[DataLoader], dict[str, Any]] = lambda dl: {},  # What must be the same on every rank
+        settings_of: Callable[[], dict[str, Any]] = dict,  # Likewise, of the learner
     ) -> None:
         self.group, self.split_docs, self.costs_of, self.plain_model = ranks, split_docs, item_costs, None
         self.ddp: DistributedDataParallel | None = None
         self.ddp_trains: list[bool] = []
         self.fingerprints: WeakKeyDictionary[Any, tuple[bytes, dict[str, Any]]] = WeakKeyDictionary()
-        self.paused, self.facts_of = False, content_of
+        self.paused, self.facts_of, self.settings_of = False, content_of, settings_of
+        self.has_same_weights = False
 
     def shard(self, dl: Any) -> Any:
         "This rank's share of `dl`, once all ranks are known to hold the same one."
@@ -59,9 +62,11 @@ class ShareWork(Callback):
         if dl not in self.fingerprints:
             self.fingerprints[dl] = fingerprint(item_fingerprints(dl.dataset)), self.facts_of(loader)
         check_same_data(loader, self.fingerprints[dl][0], self.group, self.fingerprints[dl][1])
+        check_same_settings(self.settings_of() | {"split_docs": self.split_docs}, self.group)
         return ShardedDL(loader, self.group, self.split_docs, None if self.split_docs else self.costs_of(loader))
 
     def before_fit(self) -> None:
+        self.has_same_weights = False
         if self.group.rank:
             self.learn.logger = noop
             for callback in self.learn.cbs:
@@ -81,9 +86,12 @@ class ShareWork(Callback):
         self.group.meet("end the training pass")
         copy_from_first(list(self.learn.model.buffers()))
         check_same_weights(self.learn.model, self.group)
+        self.has_same_weights = True
 
     def before_validate(self) -> None:
         self.learn.dl = self.shard(self.learn.dl)
+        if isinstance(self.learn.dl, ShardedDL) and not self.has_same_weights:
+            check_same_weights(self.learn.model, self.group)
 
     def before_batch(self) -> None:
         if not isinstance(self.learn.dl, ShardedDL):

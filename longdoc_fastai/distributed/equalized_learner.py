@@ -18,6 +18,7 @@ from typing import Any
 import cloudpickle
 import torch
 from accelerate.utils import DistributedDataParallelKwargs, patch_environment
+from fastai.callback.fp16 import MixedPrecision
 from fastai.callback.progress import CSVLogger
 from fastai.callback.rnn import RNNCallback
 from fastai.callback.schedule import LRFinder
@@ -30,7 +31,7 @@ from fastcore.basics import patch
 from fastcore.foundation import L
 from torch import nn
 
-from .agreement import share_model, share_split
+from .agreement import fingerprint, plain_settings, share_model, share_split
 from .callbacks import GlobalBatch, ShareWork, StayInStep
 from .equalize import add_equalizer
 from .ranks import Ranks, join_ranks
@@ -117,6 +118,17 @@ class EqualizedLearner(Learner):
         "Facts about what the model gets from `dl`, beyond its raw items, in which the ranks must agree."
         return {}
 
+    def shared_settings(self) -> dict[str, Any]:
+        "The settings in which the ranks must agree. Those of the optimizer show when the weights are compared."
+        mixed, modules = self.find_cb(MixedPrecision), list(self.model.modules())
+        return {
+            "loss": plain_settings(self.loss_func),
+            "metrics": [(metric.name, plain_settings(metric)) for metric in self.metrics],
+            "precision": mixed.amp_mode.value if mixed else "fp32",
+            "layers": fingerprint([type(module).__name__ for module in modules]),
+            "dropout": fingerprint([module.p for module in modules if isinstance(module, nn.Dropout)]),
+        }
+
     @property
     def ranks(self) -> Ranks | None:
         "The ranks that this learner works with at the moment."
@@ -142,7 +154,8 @@ class EqualizedLearner(Learner):
             self._align_with(ranks, sync_bn)
             if getattr(self.model, "may_skip_parameters", False) and ranks.accelerator.ddp_handler is None:
                 ranks.accelerator.ddp_handler = DistributedDataParallelKwargs(find_unused_parameters=True)
-            sharing, callbacks = ShareWork(ranks, split_docs, self.item_costs, self.content_of), L(self.cbs).copy()
+            sharing = ShareWork(ranks, split_docs, self.item_costs, self.content_of, self.shared_settings)
+            callbacks = L(self.cbs).copy()
             with replaced(self, logger=self.logger), self.added_cbs([sharing, GlobalBatch(), StayInStep()]):
                 self._sharing = sharing
                 try:

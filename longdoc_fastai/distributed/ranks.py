@@ -127,7 +127,7 @@ def join_ranks(device: torch.device, **accelerator_options: Any) -> Iterator[Ran
     if not on_cpu:
         select_rank_gpu()
     if own_group:
-        _start_group("gloo" if on_cpu else "nccl", timeout)
+        _start_group("gloo" if on_cpu or not dist.is_nccl_available() else "nccl", timeout)  # Windows has no NCCL
     reset_accelerate(unless_world=dist.get_world_size())  # or it would not average the gradients
     ranks = None
     try:
@@ -147,7 +147,7 @@ def join_ranks(device: torch.device, **accelerator_options: Any) -> Iterator[Ran
             # Ending the group fails the other ranks, and the launcher may then stop this one before it has said why.
             if not (is_an_echo or isinstance(error, SystemExit)):
                 print(f"Rank {dist.get_rank()} failed:\n{traceback.format_exc()}", file=sys.stderr, flush=True)
-            if not on_cpu and dist.group.WORLD:
+            if dist.group.WORLD and dist.get_backend() == "nccl":
                 dist.group.WORLD.abort()  # NCCL would wait for operations that will never finish
         if is_an_echo:
             raise RuntimeError(f"Rank {dist.get_rank()} stops only because another rank has ended.") from None
@@ -176,5 +176,7 @@ def _start_group(backend: str, timeout: timedelta) -> None:
 @cache
 def _job_store(pid: int) -> dist.Store:
     "Where the ranks find each other. A forked process must connect for itself, hence `pid`."
+    if sys.platform == "win32":
+        os.environ.setdefault("USE_LIBUV", "0")  # PyTorch's builds for Windows lack it
     store, _, _ = next(dist.rendezvous("env://", timeout=TIMEOUT))
     return dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), store)

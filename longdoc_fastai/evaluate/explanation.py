@@ -21,6 +21,7 @@ from fastai.learner import Learner
 from ..data.rows import read_text
 from ..text.chunks import Sections, sections_of
 from ..text.sentences import sentences_around
+from ..utils.own_output import signed
 from ..utils.whole_files import atomic_write
 
 # %% ../../nbs/evaluate/02_explanation.ipynb #ecf82407
@@ -121,7 +122,7 @@ def explanation_html(
 
 def whole_page(title: str, body: str) -> str:
     "A page that holds the HTML `body`, follows the reader's theme, and may load and run nothing."
-    return (
+    return signed(
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width"><meta name="color-scheme" content="light dark">'
         """<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">"""

@@ -22,7 +22,7 @@ def _ratio(above: np.ndarray, below: np.ndarray) -> np.ndarray:
 def as_flags(target: Target, answers: np.ndarray, is_known: np.ndarray) -> np.ndarray:
     "`[documents, outputs]`: which outputs the known ones of `[documents, answers]` are."
     if target.has_threshold:
-        return answers > 0.5
+        return (answers > 0.5) & is_known
     flags = np.zeros((len(answers), target.n_out), bool)
     flags[is_known.nonzero()[0], answers[is_known].astype(int)] = True
     return flags
@@ -87,7 +87,7 @@ def constant_answers(target: Target, true: np.ndarray) -> np.ndarray:
     if target.groups:
         counts = np.bincount(true[true >= 0].astype(int), minlength=target.n_out)
         return np.tile([group.start + counts[group].argmax() for group in target.groups], (len(true), 1))
-    means = true.mean(axis=0)
+    means = (true > 0).sum(axis=0) / (true >= 0).sum(axis=0).clip(min=1) if target.has_threshold else true.mean(axis=0)
     return np.tile((means > 0.5) | (means == means.max()) if target.has_threshold else means, (len(true), 1))
 
 

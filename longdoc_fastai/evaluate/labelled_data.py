@@ -27,12 +27,13 @@ from longdoc_fastai.data.labelled_tables import (
     with_texts_from,
 )
 from ..data.rows import as_frame
-from ..data.target_blocks import block_of, target_transform
+from ..data.target_blocks import block_of, target_transform, with_flags_filled
 from .report import Evaluation
 from ..inference.pipeline import batches_of
 from ..inference.review import ValidationRecord
 from ..io.folders import read_folder
 from ..io.tables import as_text, find_column, is_saved_dataset
+from ..targets.kinds import LabelFlags
 from ..text.token_cache import short_keys
 from ..utils.errors import OWN_ANSWERS, check_options
 from ..utils.progress import with_progress
@@ -78,6 +79,8 @@ def labelled_loader(learn: Learner, data: Any, **options: Any) -> DataLoader:
         ]
         for name, column in zip(own, given, strict=True):
             df[name] = column.astype(object)
+    if isinstance(learn.target, LabelFlags):
+        df = with_flags_filled(df, learn.target.columns)
     rows = learn.dls.valid_ds.tls[-1].new_empty()
     rows.items = df
     values = list(inputs_of(target_transform(learn.dls.valid_ds), rows))
@@ -90,6 +93,8 @@ def _notes(
 ) -> Iterable[str]:
     if n_trained := np.isin(keys, training_keys).sum():
         yield f"The model was trained on {n_trained:,} of these {len(keys):,} documents, so the figures are too good."
+    if not len(training_keys):
+        yield "This model has no record of its training documents. If these are among them, the figures are too good."
     if record and chosen and (n_used := np.isin(keys, record.validation_keys).sum()):
         rows = "These rows" if n_used == len(keys) else f"{n_used:,} of these rows"
         yield f"{rows} also served to choose the {' and the '.join(chosen)}, so the figures are a little flattering."

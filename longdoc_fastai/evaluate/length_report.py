@@ -8,8 +8,6 @@ __all__ = ['LengthReport', 'measure_lengths']
 # %% ../../nbs/evaluate/01_length_report.ipynb #5e94211e
 import base64
 import io
-from collections.abc import Sequence
-from copy import copy
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -18,14 +16,13 @@ import numpy as np
 import pandas as pd
 import torch
 from fastai.callback.progress import ProgressCallback
-from fastai.learner import AvgLoss, Learner, Metric
-from fastai.torch_core import to_detach
+from fastai.learner import AvgLoss, Learner
 from matplotlib import pyplot as plt
 from matplotlib.figure import Figure
 from torch import Tensor
 
 from ..data.block import chunker_of, documents_of
-from .metrics import usual_metrics
+from .metrics import metric_values, usual_metrics
 from ..text.chunks import covered_tokens
 from ..utils.progress import with_progress
 
@@ -70,33 +67,6 @@ class LengthReport:
             f'src="data:image/png;base64,{base64.b64encode(picture.getvalue()).decode()}">'
         )
 
-# %% ../../nbs/evaluate/01_length_report.ipynb #7046b00d
-class _OneBatch:
-    "`learn`, as if it had just scored these rows."
-
-    def __init__(self, learn: Learner, scores: Tensor, targets: Tensor) -> None:
-        self._learn, self.pred, self.y, self.yb, self.training = learn, scores, targets, (targets,), False
-        self.loss = learn.loss_func(scores, targets)
-
-    def to_detach(self, b: Any, cpu: bool = True, gather: bool = False) -> Any:
-        return to_detach(b, cpu, gather=False)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._learn, name)
-
-
-def _metric_values(metrics: Sequence[Metric], batch: _OneBatch) -> dict[str, float]:
-    values: dict[str, float] = {}
-    for metric in map(copy, metrics):
-        metric.reset()
-        metric.accumulate(batch)
-        name = f"{metric.name} ({len(values) + 1})" if metric.name in values else metric.name
-        try:
-            values[name] = float(metric.value)
-        except (ValueError, TypeError):
-            values[name] = np.nan
-    return values
-
 # %% ../../nbs/evaluate/01_length_report.ipynb #67b6fa34
 def _length_groups(n_tokens: np.ndarray, n_groups: int) -> dict[str, np.ndarray]:
     edges = np.quantile(n_tokens, np.arange(1, n_groups) / n_groups, method="lower")
@@ -117,8 +87,8 @@ def _scores_by_reading(learn: Learner, dl: Any, steps: list[int]) -> tuple[Tenso
             scores.append(
                 torch.stack([model.blended(model.pool(vectors[:, :n], mask[:, :n]), x[:, :n]) for n in steps])
             )
-        targets.append(y[0].to(vectors.device))
-    return torch.cat(scores, dim=1), torch.cat(targets)
+        targets.append(y[0].cpu())
+    return torch.cat(scores, dim=1).cpu(), torch.cat(targets)
 
 
 def measure_lengths(learn: Learner, dl: Any, n_groups: int) -> LengthReport:
@@ -132,12 +102,12 @@ def measure_lengths(learn: Learner, dl: Any, n_groups: int) -> LengthReport:
     metrics = [*(learn.metrics or usual_metrics(learn.target.kind)), AvgLoss()]
 
     by_length = {
-        name: {"documents": len(rows)} | _metric_values(metrics, _OneBatch(learn, scores[-1, rows], targets[rows]))
+        name: {"documents": len(rows)} | metric_values(learn, metrics, scores[-1, rows], targets[rows])
         for name, rows in _length_groups(n_tokens, n_groups).items()
     }
     by_reading = {
         name: {"share of text": sum(covered_tokens(kept[:n]) for kept in spans) / max(n_tokens.sum(), 1)}
-        | _metric_values(metrics, _OneBatch(learn, read, targets))
+        | metric_values(learn, metrics, read, targets)
         for name, n, read in zip([*map(str, steps[:-1]), "all"], steps, scores, strict=True)
     }
     return LengthReport(

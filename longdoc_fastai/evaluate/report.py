@@ -87,7 +87,7 @@ class Evaluation:
     def calibration(self) -> pd.DataFrame | None:
         "How often the answers of each confidence are right; for several labels, how often such a label is there."
         if self.target.has_threshold:
-            return calibration_table(self.outputs.ravel(), self.true.ravel())
+            return calibration_table(self.outputs[self.true >= 0], self.true[self.true >= 0])
         if not self.target.groups:
             return None
         right, known = are_right(self.target, self.given, self.true)
@@ -152,12 +152,12 @@ class Evaluation:
         "For each question, the counts by true and by given answer. For several labels, those of each label."
         target, found = self.target, {}
         if target.has_threshold:
-            given, true = self.given > 0.5, self.true > 0.5
+            given, true = self._figures.given, self._figures.true
             counts = {
                 "found": given & true,
                 "missed": ~given & true,
                 "false alarm": given & ~true,
-                "rightly absent": ~given & ~true,
+                "rightly absent": ~given & (self.true == 0),
             }
             return {None: pd.DataFrame({name: one.sum(axis=0) for name, one in counts.items()}, self.per_label.index)}
         for i, group in enumerate(target.groups):
@@ -187,7 +187,13 @@ class Evaluation:
         table = self.comparison.round(3).rename_axis(columns=f"{len(self.true):,} documents")
         return "\n".join([table.to_string(), *self.notes])
 
-    def _repr_html_(self) -> str:
+    def _mistakes_html(self) -> str:
+        if not len(self.errors):
+            return _section("Mistakes", "None.", "")
+        note = f"The first {min(len(self.errors), 25)} of {len(self.errors):,}. Many are wrong labels."
+        return _section("Mistakes", note, _table(self.errors[:25]))
+
+    def _repr_html_(self, with_names: bool = True) -> str:
         notes = (
             f'<p style="border-left:4px solid #e07b00;padding-left:.8em">{escaped(note)}</p>' for note in self.notes
         )
@@ -211,16 +217,12 @@ class Evaluation:
             parts.append(_section("Confusion matrix", note, self._confusion_html()))
             note = f"The mean gap is {self.summary['calibration_error']:.3f}. Dots below the line are too sure."
             parts.append(_section("Calibration", note, _reliability(self.calibration)))
-        note = f"The first {min(len(self.errors), 25)} of {len(self.errors):,}. Many are wrong labels."
-        parts.append(
-            _section("Mistakes", note, _table(self.errors[:25]))
-            if len(self.errors)
-            else _section("Mistakes", "None.", "")
-        )
+        if with_names:
+            parts.append(self._mistakes_html())
         style = "font:14px/1.5 system-ui,sans-serif"
         return f'<div class="tex2jax_ignore mathjax_ignore" style="{style}">{"".join(parts)}</div>'
 
-    def save(self, path: str | Path) -> None:
-        "Write it as one self-contained HTML page."
+    def save(self, path: str | Path, with_names: bool = True) -> None:
+        "Write it as one self-contained HTML page. `with_names`, it lists the mistakes by document."
         with atomic_write(Path(path).expanduser()) as file:
-            file.write(whole_page(REPORT_TITLE, self._repr_html_()).encode())
+            file.write(whole_page(REPORT_TITLE, self._repr_html_(with_names)).encode())

@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['FORMAT_VERSION', 'MANIFEST', 'WORDS_FILE', 'RECORD_FILE', 'damaged', 'check_destination', 'write_folder',
-           'read_settings', 'is_hub_name', 'find_model', 'holds_export', 'only_predicts', 'own_part', 'read_blend',
-           'read_record']
+           'read_settings', 'is_hub_name', 'find_model', 'holds_export', 'only_predicts', 'own_part', 'own_getter',
+           'read_blend', 'read_record']
 
 # %% ../../nbs/inference/05_model_folder.ipynb #f7ec4f0e
 import json
@@ -25,13 +25,14 @@ from safetensors import SafetensorError
 from safetensors.numpy import load
 
 from .review import ValidationRecord
+from ..io.inputs import ITEM_TYPES, OwnGetter
 from ..text.html import strip_html
 from ..utils.errors import check_not_lfs_pointers
 from ..utils.whole_files import file_checksum, holding
 from ..words.scorer import Blend
 
 # %% ../../nbs/inference/05_model_folder.ipynb #566b368d
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST, WORDS_FILE, RECORD_FILE = "longdoc.json", "words.safetensors", "validation.safetensors"
 
 
@@ -215,6 +216,15 @@ def own_part(folder: Path, option: str, saved: Any, given: Any, call: str) -> An
             f"code, so pass it in again, in Python: {call.format(saved['own'])}."
         )
     return given if given is not None else strip_html if saved == "strip_html" else saved
+
+
+def own_getter(folder: Path, settings: dict[str, Any], given: Any, opener: str) -> OwnGetter | None:
+    "The `get_x` that is `given` to `opener`, which it must be if the model's texts went through one."
+    saved = settings.get("get_x")
+    function = own_part(folder, "get_x", saved, given, f"{opener}(folder, get_x={{}})")
+    if function is not None and saved is None:
+        raise ValueError(f"The model in {folder} was trained on its texts as they are. Leave get_x out.")
+    return OwnGetter(function, ITEM_TYPES[saved["takes"]]) if saved else None
 
 
 def read_blend(folder: Path, settings: dict[str, Any]) -> Blend | None:

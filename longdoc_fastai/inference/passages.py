@@ -120,7 +120,7 @@ class PassageSearch:
             reading = _Reading(self, document, vectors)
             outputs = self.backend.activate(reading.scores[None])
             results.append((outputs, decoded := self.backend.decode(outputs)))
-            for output in self._given(decoded[0]) if len(document.ids) else ():
+            for output in self._given(decoded[0]):
                 label, answer = target.subject_of(output)
                 facts = {"document": self.n_documents, "label": label, "answer": answer}
                 facts["probability"] = float(outputs[0, output]) if target.labels else np.nan

@@ -6,7 +6,6 @@
 __all__ = ['Scored', 'D', 'Backend', 'CutText', 'Evidence', 'batches_of', 'DocumentPipeline']
 
 # %% ../../nbs/inference/01_pipeline.ipynb #cc1c812c
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeVar
@@ -15,8 +14,9 @@ import numpy as np
 import pandas as pd
 
 from ..targets.kinds import Target
-from ..text.chunks import Chunker, Document, Sections, how_read, outline, report_dropped, report_unread
-from ..utils.errors import did_you_mean
+from ..text.chunks import Chunker, Document, Sections, report_dropped
+from ..text.unread import Unread, how_read, is_unread, unread_error
+from ..utils.errors import did_you_mean, name_rows
 from ..words.scorer import Blend
 
 # %% ../../nbs/inference/01_pipeline.ipynb #70dfa961
@@ -93,36 +93,48 @@ class DocumentPipeline:
     backend: Backend
     target: Target
 
+    def read(self, text: str | Sections) -> CutText:
+        "`text`, tokenized. One of which the encoder would get little or nothing raises `Unread`."
+        cleaned = self.chunker.cleaned(text)
+        document = self.chunker.cut_cleaned(cleaned)
+        reading = how_read(self.chunker, document, cleaned)
+        if is_unread(self.chunker, reading):
+            raise unread_error(reading)
+        return CutText(document.ids, document.spans, cleaned)
+
     def run(
         self,
-        texts: Iterable[str | Sections],
+        texts: Iterable[CutText],  # From `read`
         score: Callable[[list[CutText]], Scored] | None = None,  # In place of the back end's `outputs`
     ) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]:
         "The back end's outputs for `texts`, what they decode to, and the tokens and chunks of each text."
-        chunker, results, counts, readings = self.chunker, [], [], Counter[str]()
-
-        def cut(text: str | Sections) -> CutText:
-            document = chunker.cut_cleaned(cleaned := chunker.cleaned(text))
-            readings[how_read(chunker, document, *outline(text))] += 1
-            return CutText(document.ids, document.spans, cleaned)
-
-        for documents in batches_of(map(cut, texts)):
+        chunker, results, counts = self.chunker, [], []
+        for documents in batches_of(texts):
             results.append(score(documents) if score else self.backend.outputs(chunker.batch(documents)))
             counts += [(len(d.ids), len(chunker.kept_spans(d)), chunker.dropped_tokens(d)) for d in documents]
         n_tokens, n_chunks, n_dropped = np.array(counts, dtype=int).reshape(-1, 3).T
         report_dropped(chunker, list(zip(n_tokens, n_dropped, strict=True)))
-        report_unread(readings)
         nothing = [(np.empty((0, self.target.n_out), np.float32), np.empty(0))]
         outputs, decoded = map(np.concatenate, zip(*results or nothing, strict=True))
         return outputs, decoded, {"n_tokens": n_tokens, "n_chunks": n_chunks}
+
+    def read_all(self, items: pd.Series, texts: Iterable[str | Sections | Exception]) -> Iterator[CutText]:
+        "`read` for the `texts` of `items`, where a result has no room for an error."
+        for name, text in zip(items.index, texts, strict=True):
+            if isinstance(text, Exception):
+                raise text
+            try:
+                yield self.read(text)
+            except Unread as error:
+                raise Unread(f"In {name_rows([name])}: {error}") from None
 
     def evidence(self, text: str | Sections, label: Any = None) -> Evidence:
         "The evidence for `label`: by default the most probable one, or a regression's first number. It needs PyTorch."
         chunker, target = self.chunker, self.target
         outputs = target.outputs_for(label) or [_output_of(label, target.names, by_position=not target.labels)]
-        document = chunker.cut_cleaned(cleaned := chunker.cleaned(text))
-        report_dropped(chunker, [(len(document.ids), n_dropped := chunker.dropped_tokens(document))])
-        report_unread(Counter([how_read(chunker, document, *outline(text))]))
+        document = self.read(text)
+        cleaned, n_dropped = document.cleaned, chunker.dropped_tokens(document)
+        report_dropped(chunker, [(len(document.ids), n_dropped)])
         batch = chunker.batch([document, chunker.cut("")])
         output, value, effects = self.backend.effects(batch, outputs, target.groups)  # type: ignore[attr-defined]
         places = chunker.locate(cleaned, chunker.kept_spans(document))

@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 
 from .answers import answer, embed_documents
-from .model_folder import find_model, own_part, read_record, read_settings
+from .model_folder import find_model, own_getter, own_part, read_record, read_settings
 from .onnx_backend import OnnxBackend
 from .pipeline import DocumentPipeline
 from .review import Review
@@ -35,7 +35,9 @@ def exported_pipeline(
         OnnxBackend(folder, settings, threads),
         ExportedTokenizer(folder / TOKENIZER_FILE, settings["tokenizer"]),
     )
-    return DocumentPipeline(Chunker(tokenizer, **settings["chunking"] | chunking), backend, backend.target)
+    chunker = Chunker(tokenizer, **settings["chunking"] | chunking)
+    chunker.reads_spelt_out = settings.get("reads_spelt_out", True)
+    return DocumentPipeline(chunker, backend, backend.target)
 
 
 class Predictor:
@@ -47,6 +49,7 @@ class Predictor:
         *,
         threads: int | None = None,  # That work on one call; by default one for each core
         clean: Callable[[str], str] | None = None,  # Your own `clean`, if the model has one
+        get_x: Callable[[Any], Any] | None = None,  # Likewise
         max_chars: int | None = None,  # Another limit on one document's length
         revision: str | None = None,
     ) -> None:
@@ -57,6 +60,7 @@ class Predictor:
             raise ValueError(f"{folder} holds a model for PyTorch. Export it first: longdoc export {folder} --out DIR")
         chunking = {"clean": own_part(folder, "clean", settings["clean"], clean, "Predictor(folder, clean={})")}
         chunking |= {} if max_chars is None else {"max_chars": max_chars}
+        self._getter = own_getter(folder, settings, get_x, "Predictor")
         self.pipeline = exported_pipeline(folder, settings, threads, **chunking)
         self.text_col, self._width, self._record = (
             settings["text_col"],
@@ -65,8 +69,12 @@ class Predictor:
         )
 
     def _items(self, texts: Any, text_col: Hashable | None = None) -> pd.Series:
-        found = as_series(texts)
-        items = text_column(found, text_col, self.text_col) if isinstance(found, pd.DataFrame) else found
+        items: Any = as_series(texts)
+        reads_rows = self._getter and self._getter.takes is pd.Series and text_col is None
+        if isinstance(items, pd.DataFrame) and not reads_rows:
+            items = text_column(items, text_col, self.text_col)
+        if self._getter:
+            items = self._getter.applied_to(items)
         check_documents(items, self.pipeline.chunker.max_chars)
         return items
 

@@ -8,7 +8,7 @@ __all__ = ['lower_bound', 'confidence_cut', 'ValidationRecord', 'are_right', 'ch
 # %% ../../nbs/inference/03_review.ipynb #a8779a26
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Any
 
@@ -49,7 +49,7 @@ def confidence_cut(
 # %% ../../nbs/inference/03_review.ipynb #75ee49d5
 @dataclass(frozen=True, eq=False)
 class ValidationRecord:
-    "How a model did on its validation rows, and what its training documents were like. It holds no text."
+    "How a model did on its validation rows, and what its training documents were like."
 
     outputs: np.ndarray  # `[documents, outputs]`
     targets: np.ndarray  # `[documents, answers]`
@@ -59,8 +59,14 @@ class ValidationRecord:
     validation_keys: np.ndarray
     may_be_unchecked: np.ndarray = field(default_factory=lambda: np.zeros(1, bool))  # Whether a model gave the targets
 
+    least_documents: np.ndarray | None = None  # That share each known pair. Without it they are two
+
     def arrays(self) -> dict[str, np.ndarray]:
-        return {name: np.ascontiguousarray(array) for name, array in vars(self).items()}
+        return {name: np.ascontiguousarray(array) for name, array in vars(self).items() if array is not None}
+
+    def without_keys(self) -> "ValidationRecord":
+        "All that `review` needs. With a document's hash, whoever has the text could tell that it was used."
+        return replace(self, training_keys=np.empty(0, np.int64), validation_keys=np.empty(0, np.int64))
 
     @property
     def least_familiarity(self) -> float:

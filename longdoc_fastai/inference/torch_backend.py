@@ -19,12 +19,12 @@ from fastcore.imports import noop
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
-from ..compat import attention_implementation, save_on_any_rank
+from ..compat import attention_implementation, save_on_any_rank, without_cudnn
 from .model_folder import RECORD_FILE, WORDS_FILE
 from ..model.adapters import plain_encoder
 from ..model.classifier import ChunkedClassifier, evaluating
 from ..model.encoders import quiet_transformers
-from ..model.heads import CHUNK_POOLS, HEADS, Rescaled, unscaled
+from ..model.heads import CHUNK_POOLS, HEADS, Projected, Rescaled, unscaled
 from ..words.scorer import Blend
 
 # %% ../../nbs/inference/08_torch_backend.ipynb #deeb85e3
@@ -46,7 +46,7 @@ def _without_each(score: Score, vectors: Tensor, left_out: Tensor) -> Tensor:
 
 def _estimated_effects(score: Score, vectors: Tensor) -> Tensor:
     inputs = vectors.detach().requires_grad_()
-    with torch.enable_grad(), torch.backends.cudnn.flags(enabled=False):  # its LSTM has no gradient in eval mode
+    with torch.enable_grad(), without_cudnn():  # its LSTM has no gradient in eval mode
         (gradient,) = torch.autograd.grad(score(inputs[None]).sum(), inputs, materialize_grads=True)
     return (gradient * (vectors - vectors.mean(dim=0))).sum(dim=1)
 
@@ -179,10 +179,13 @@ class TorchBackend:
 
     def settings(self) -> dict[str, Any]:
         "The model's part of a saved model's settings."
+        chunk_pool = self.model.chunk_pool
+        is_projected = isinstance(chunk_pool, Projected)
         return {
             "pool": name_of(type(unscaled(self.model.head)), HEADS),
             "rescaled": isinstance(self.model.head, Rescaled),
-            "chunk_pool": name_of(type(self.model.chunk_pool), CHUNK_POOLS),
+            "chunk_pool": name_of(type(chunk_pool.pool if is_projected else chunk_pool), CHUNK_POOLS),
+            "dense_has_tanh": chunk_pool.has_tanh if is_projected else [],
             "eager_attention": attention_implementation(self.model.encoder) == "eager",
         }
 

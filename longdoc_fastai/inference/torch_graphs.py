@@ -17,7 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .onnx_backend import ENCODER_GRAPH, HEAD_GRAPH
+from .onnx_backend import ENCODER_GRAPH, HEAD_GRAPH, onnx_runtime
 from ..model.classifier import ChunkedClassifier
 from ..model.devices import cpu_copy
 from ..model.heads import BiLSTM
@@ -99,6 +99,7 @@ def _write_graph(module: nn.Module, name: str, example: Tensor, file: Path) -> N
 
 def quantize(file: Path) -> None:
     "Turn the graph in `file` into int8."
+    onnx_runtime()
     onnx, quantization = import_extra("onnx", "onnx"), import_extra("onnxruntime.quantization", "onnx")
     graph = onnx.load(file)
     del graph.graph.value_info[:]  # the quantizer's own shapes would conflict with these
@@ -111,7 +112,8 @@ def quantize(file: Path) -> None:
 
 def write_graphs(model: ChunkedClassifier, chunk_len: int, folder: Path) -> None:
     "Write the graphs of `model` into `folder`. The model itself is not changed."
-    for module in ("onnx", "onnxscript", "onnxruntime"):
+    onnx_runtime()  # before the exporter can import it
+    for module in ("onnx", "onnxscript"):
         import_extra(module, "onnx")
     copy = cpu_copy(model)
     copy.encoder, copy.adapter = copy.adapter.merged() if copy.adapter else copy.encoder, None

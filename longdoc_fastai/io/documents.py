@@ -66,7 +66,7 @@ def read_document(
     path: str | Path,
     encoding: str | None = None,  # Of a text file, if it is guessed wrongly
     max_chars: int = MAX_CHARS,  # A longer document is refused
-    allow_scans: bool = False,  # Whether a PDF with some scanned pages gives its other ones, with a warning
+    allow_scans: bool = False,  # Whether a file with some scanned pages gives its other ones, with a warning
 ) -> str:
     "The text of one file, in reading order. Pages are separated by form feeds."
     check_count("max_chars", max_chars, least=1)
@@ -79,11 +79,7 @@ def read_document(
             stream.seek(0)
             if (suffix := suffix_of(path)) in (".pdf", ".docx"):
                 source = _unpacked(stream, path, max_chars) if isinstance(stream, gzip.GzipFile) else stream
-                return (
-                    pdf_text(source, path, max_chars, allow_scans)
-                    if suffix == ".pdf"
-                    else word_text(source, path, max_chars)
-                )
+                return (pdf_text if suffix == ".pdf" else word_text)(source, path, max_chars, allow_scans)
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise ValueError(f"{path} is damaged or cut short: {error}. Copy it again.") from None
     text = _plain_text(path, encoding, max_chars)

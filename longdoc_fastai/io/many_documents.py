@@ -6,6 +6,7 @@
 __all__ = ['read_each', 'listed', 'report_faults', 'read_all']
 
 # %% ../../nbs/io/04_many_documents.ipynb #929a77b5
+import multiprocessing
 import os
 import warnings
 from collections import deque
@@ -51,8 +52,8 @@ def _in_processes(paths: Sequence[Path], options: Mapping[str, Any]) -> Iterator
                     room -= 1
                 if not under_way:
                     return
-                while not wait([under_way[0][1]], check_time()).done:
-                    pass
+                while not wait([under_way[0][1]], timeout=0.1).done:
+                    check_time()
                 found, messages = under_way[0][1].result()
             except BrokenExecutor:
                 pool = loky.ProcessPoolExecutor(n_workers)
@@ -73,7 +74,8 @@ def _in_processes(paths: Sequence[Path], options: Mapping[str, Any]) -> Iterator
 def read_each(paths: Sequence[Path], isolated: bool = False, **options: Any) -> Iterator[str | Exception]:
     "The text of each file, or the error that says why it has none. `options` are those of `read_document`."
     effort = sum(250 if suffix_of(path) in (".pdf", ".docx") else 1 for path in paths)
-    if effort >= 4000 or isolated and paths:
+    can_start_processes = not multiprocessing.current_process().daemon  # a pool's or a loader's worker cannot
+    if paths and (effort >= 4000 or isolated) and can_start_processes:
         return _in_processes(paths, options)
     return (_text_or_error(path, options) for path in paths)
 

@@ -52,13 +52,13 @@ def _read_pages(pdf: Any, path: Path, max_chars: int, allow_scans: bool) -> list
                 stamped += [number] * (n_letters > 0 and share > 0.8)
     if not any(text.strip() for number, text in enumerate(texts, start=1) if number not in stamped):
         raise ValueError(f"{path} has no text to read, as a scan has none. {_OCR}.")
-    refused = sorted(scans + [number for number in stamped if number > 1])
-    if refused and not allow_scans:
+    unread = sorted(scans + stamped)
+    if unread and not allow_scans:
         raise ValueError(
-            f"{path} has a scan or picture in place of text on {_pages(refused)} of {len(texts):,}. {_OCR}; "
+            f"{path} has a scan or picture in place of text on {_pages(unread)} of {len(texts):,}. {_OCR}; "
             "or read the other pages with allow_scans=True (--allow-scans)."
         )
-    if unread := sorted(scans + stamped):
+    if unread:
         warnings.warn(f"{path} has little but a picture on {_pages(unread)}. Text in that needs OCR.", stacklevel=1)
     return texts
 

@@ -17,7 +17,7 @@ import pandas as pd
 from fastcore.foundation import L
 
 from .documents import DOCUMENT_SUFFIXES, UNREAD_SUFFIXES
-from .workbooks import workbook_rows
+from .workbooks import MOST_CHARS, cut_by_excel, fills_a_cell, workbook_rows
 from ..utils.errors import did_you_mean, name_rows, opening
 
 # %% ../../nbs/io/09_tables.ipynb #e3595a3a
@@ -225,7 +225,7 @@ def column_in(row: dict[Hashable, Any], column: Hashable, table: Table) -> Hasha
 
 def read_documents(table: Table) -> Iterator[tuple[int, str, dict[Hashable, Any]]]:
     "The number, the text and all the cells of each row of `table`."
-    empty, column = [], None
+    empty, column, longest = [], None, 0
     for number, row in read_rows(table):
         column = column_in(row, table.columns[0], table) if column is None else column
         if is_list(cell := row.get(column)) or isinstance(cell, dict | bytes):
@@ -235,6 +235,9 @@ def read_documents(table: Table) -> Iterator[tuple[int, str, dict[Hashable, Any]
         text = row[column] = as_text(cell)
         if len(text) > table.max_chars:
             raise too_long(f"The text in {name_rows([number])} of {table.path}", table.max_chars)
+        longest = max(longest, len(text))
+        if longest <= MOST_CHARS and fills_a_cell(text):  # as in a CSV file that Excel has saved
+            raise cut_by_excel(f"{name_rows([number])} of {table.path}")
         if is_missing(text):
             empty.append(number)
         yield number, text, row

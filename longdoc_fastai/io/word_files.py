@@ -100,7 +100,7 @@ def _read(document: Any) -> str:
     return "" if is_picture else (header + body + footer).strip("\n")
 
 
-def word_text(source: Any, path: Path, max_chars: int) -> str:
+def word_text(source: Any, path: Path, max_chars: int, allow_scans: bool = False) -> str:
     "The text of the DOCX in the binary stream `source`, with a form feed between pages."
     with opening(path, "Word"):
         size = sum(member.file_size for member in ZipFile(source).infolist())  # no member unpacks past its stated size
@@ -114,5 +114,8 @@ def word_text(source: Any, path: Path, max_chars: int) -> str:
         raise ValueError(f"{path} has no text to read. If it holds a scan, run OCR on that first.")
     sizes = (int(one.get("cx")) * int(one.get("cy")) for one in document.element.body.xpath(_PICTURE_SIZES))
     if n_scans := sum(size > _HALF_A_PAGE for size in sizes):
-        warnings.warn(f"{path} has {n_scans:,} picture(s) as large as a page. Text in those needs OCR.", stacklevel=1)
+        fault = f"{path} has {n_scans:,} picture(s) as large as a page. Text in those needs OCR."
+        if not allow_scans:
+            raise ValueError(f"{fault} To read the rest, pass allow_scans=True (--allow-scans).")
+        warnings.warn(fault, stacklevel=1)
     return text

@@ -10,7 +10,7 @@ import csv
 import io
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -70,9 +70,9 @@ def write_json_lines(tables: Iterable[pd.DataFrame], file: BinaryIO) -> None:
             file.write(_encoded(json.dumps(record, ensure_ascii=False, default=str) + "\n"))
 
 
-def _arrow_type(pa: Any, column: pd.Series, example: Any) -> Any:
-    if column.name in ("prediction", "labels_to_review"):
-        return pa.scalar(example).type
+def _arrow_type(pa: Any, column: pd.Series, examples: Mapping[Any, Any]) -> Any:
+    if column.name in examples:
+        return pa.scalar(examples[column.name]).type
     if pd.api.types.is_string_dtype(column):
         return pa.string()
     if column.dtype != object:
@@ -92,13 +92,13 @@ def _arrow_column(pa: Any, column: pd.Series, kind: Any) -> Any:
         raise ValueError(f"Column {column.name!r} mixes types, which Parquet cannot. Write JSON Lines.") from error
 
 
-def write_parquet(tables: Iterable[pd.DataFrame], file: BinaryIO, example: Any) -> None:
+def write_parquet(tables: Iterable[pd.DataFrame], file: BinaryIO, examples: Mapping[Any, Any]) -> None:
     "Write `tables`, of which there is at least one, a group of rows each."
     import pyarrow as pa  # here, so that an exported model needs it only for Parquet
     import pyarrow.parquet as pq
 
     first = next(tables := iter(tables))
-    schema = pa.schema({name: _arrow_type(pa, first[name], example) for name in first})
+    schema = pa.schema({name: _arrow_type(pa, first[name], examples) for name in first})
     with pq.ParquetWriter(file, schema) as writer:
         for table in chain([first], tables):
             writer.write_table(
@@ -106,13 +106,13 @@ def write_parquet(tables: Iterable[pd.DataFrame], file: BinaryIO, example: Any) 
             )
 
 
-def writer_for(path: Path, example: Any) -> Callable[[Iterable[pd.DataFrame], BinaryIO], None]:
+def writer_for(path: Path, examples: Mapping[Any, Any]) -> Callable[[Iterable[pd.DataFrame], BinaryIO], None]:
     "The function that writes the format of `path`."
     writers: dict[str, Any] = {
         ".csv": write_csv,
         ".tsv": partial(write_csv, delimiter="\t"),
         ".jsonl": write_json_lines,
-        ".parquet": partial(write_parquet, example=example),
+        ".parquet": partial(write_parquet, examples=examples),
     }
     if path.suffix.lower() not in writers:
         raise ValueError(

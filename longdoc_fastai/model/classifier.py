@@ -6,7 +6,7 @@
 __all__ = ['T', 'Spread', 'ChunkedClassifier', 'evaluating', 'check_model_options']
 
 # %% ../../nbs/model/10_classifier.ipynb #445fab78
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from copy import copy
 from functools import partial
@@ -22,8 +22,13 @@ from ..compat import attention_implementation, checkpointed_layers, remove_captu
 from .adapters import Adapter, trained_groups
 from .devices import on_host, send
 from .encoders import layer_groups, pad_id_of
-from .heads import CHUNK_POOLS, HEADS
-from .kernels import fast_linear_layers, sparse_lookups, use_quick_dropout
+from .heads import CHUNK_POOLS, HEADS, DenseLayer, Projected
+from longdoc_fastai.model.kernels import (
+    allowing_attention_dropout,
+    fast_linear_layers,
+    sparse_lookups,
+    use_quick_dropout,
+)
 from .recovery import Recovery
 from .two_passes import encode_chunks
 from .vector_cache import VectorCache
@@ -58,6 +63,7 @@ class ChunkedClassifier(nn.Module):
         token_budget: int = 2048,  # The most tokens whose activations are alive at once
         backprop_frac: float = 1.0,  # In training, the share of the chunks that the gradient goes through
         cache_vectors: bool = False,  # Whether a frozen encoder runs without dropout, and its vectors are kept
+        dense: Sequence[DenseLayer] = (),  # An embedding model's own layers after its pooling
     ) -> None:
         super().__init__()
         check_model_options(pool, chunk_pool, backprop_frac, cache_vectors)
@@ -65,6 +71,8 @@ class ChunkedClassifier(nn.Module):
         self.backprop_frac, self.vector_cache = backprop_frac, VectorCache() if cache_vectors else None
         self.encoder, self.width, self.token_budget = encoder, encoder.config.hidden_size, token_budget
         self.n_out, self.chunk_pool = n_out, CHUNK_POOLS[chunk_pool](self.width)
+        if dense:
+            self.chunk_pool, self.width = Projected(self.chunk_pool, dense), len(dense[-1].bias)
         self.head = HEADS[pool](self.width, n_out) if isinstance(pool, str) else pool
         self.may_skip_parameters = not isinstance(pool, str)  # which DDP must be told
         if not isinstance(pool, str):
@@ -143,7 +151,8 @@ class ChunkedClassifier(nn.Module):
         tolerate = self.recovery.tolerate if self.recovery else None
         share = self.backprop_frac if self.training else 1.0
         options = self.width, self.token_budget, tolerate, share, self.encoder.device, self._without_dropout
-        return encode_chunks(self._embed_quickly, chunks, parameters, *options)
+        chunk_len = self.recovery.chunk_len if self.recovery else None
+        return encode_chunks(self._embed_quickly, chunks, parameters, *options, chunk_len=chunk_len)
 
     def _embed_quickly(self, chunks: Tensor) -> Tensor:
         # A checkpointed layer runs again outside this block, and must then take the same path.
@@ -169,7 +178,8 @@ class ChunkedClassifier(nn.Module):
         if self._has_global_attention:
             inputs["global_attention_mask"] = torch.zeros_like(ids)
             inputs["global_attention_mask"][:, 0] = 1
-        states, first = self.encoder(**inputs)[0], self.prompt.n_unpooled
+        with allowing_attention_dropout(ids.device):
+            states, first = self.encoder(**inputs)[0], self.prompt.n_unpooled
         with torch.autocast(ids.device.type, enabled=False):
             return self.chunk_pool(states[:, first:].float(), mask[:, first:])
 
@@ -199,13 +209,13 @@ class ChunkedClassifier(nn.Module):
         return state
 
     def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
-        "As in PyTorch. A blend is fitted to one head, so it comes and goes with the head's weights."
+        "As in PyTorch. A blend is fitted to one set of weights, so it comes and goes with them."
         state = copy(state_dict)
         found = {name.removeprefix("blend."): state.pop(name) for name in list(state) if name.startswith("blend.")}
         result = super().load_state_dict(state, *args, **kwargs)
         if found:
             self.blend = Blend.from_arrays({name: value.cpu().numpy().copy() for name, value in found.items()})
-        elif any(name.startswith("head.") for name in state):
+        elif state:
             self.blend = None
         return result
 

@@ -4,11 +4,12 @@
 
 # %% auto #0
 __all__ = ['CHUNK_POOLS', 'HEADS', 'masked_mean', 'hide_padding', 'BiLSTM', 'FirstToken', 'LastToken', 'TokenMax', 'TokenMean',
-           'TokenLSTM', 'MeanHead', 'MaxHead', 'AttentionHead', 'LabelAttentionHead', 'LogSumExpHead', 'LabelMatchHead',
-           'LSTMHead', 'TransformerHead', 'Rescaled', 'unscaled']
+           'TokenLSTM', 'DenseLayer', 'Projected', 'MeanHead', 'MaxHead', 'AttentionHead', 'LabelAttentionHead',
+           'LogSumExpHead', 'LabelMatchHead', 'LSTMHead', 'TransformerHead', 'Rescaled', 'unscaled']
 
 # %% ../../nbs/model/07_heads.ipynb #e4ceab01
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -105,6 +106,35 @@ CHUNK_POOLS: dict[str, type[nn.Module]] = {
     "max": TokenMax,
     "lstm": TokenLSTM,
 }
+
+# %% ../../nbs/model/07_heads.ipynb #37340608
+class DenseLayer(nn.Module):
+    "A linear layer that doesn't train, perhaps with a tanh."
+
+    weight: Tensor
+    bias: Tensor
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, has_tanh: bool) -> None:
+        super().__init__()
+        self.has_tanh = has_tanh
+        self.register_buffer("weight", weight.float().clone())
+        self.register_buffer("bias", torch.zeros(len(weight)) if bias is None else bias.float().clone())
+
+    def forward(self, vectors: Tensor) -> Tensor:
+        vectors = F.linear(vectors, self.weight, self.bias)
+        return vectors.tanh() if self.has_tanh else vectors
+
+
+class Projected(nn.Module):
+    "A chunk pool, and `layers` after it."
+
+    def __init__(self, pool: nn.Module, layers: Sequence[DenseLayer]) -> None:
+        super().__init__()
+        self.pool, self.layers = pool, nn.Sequential(*layers)
+        self.has_tanh = [layer.has_tanh for layer in layers]
+
+    def forward(self, states: Tensor, mask: Tensor) -> Tensor:
+        return self.layers(self.pool(states, mask))
 
 # %% ../../nbs/model/07_heads.ipynb #1b3b8254
 _HIDDEN = 128

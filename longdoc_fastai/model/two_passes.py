@@ -21,7 +21,7 @@ from .devices import send
 from .sampling import draw_by_size
 from ..text.chunks import PAD
 
-# %% ../../nbs/model/06_two_passes.ipynb #f786e2fa
+# %% ../../nbs/model/06_two_passes.ipynb #44cd1f76
 _CPU_MICRO_BATCH, _GPU_MICRO_BATCH = 1024, 65_536
 
 
@@ -32,17 +32,28 @@ class MicroBatch:
     rows: list[int]
     length: int  # Of the longest, to which the others are padded
 
+    n_filler: int = 0  # Rows that only round its shape up
+
     @property
     def n_tokens(self) -> int:
-        return len(self.rows) * self.length
+        return (len(self.rows) + self.n_filler) * self.length
+
+
+def _filled_up(batch: MicroBatch, size: int) -> MicroBatch:
+    n_rows = len(batch.rows)
+    step = max(1024 // batch.length, 2 ** n_rows.bit_length() // 8, 1)
+    return MicroBatch(batch.rows, batch.length, min(-n_rows % step, max(size // batch.length - n_rows, 0)))
 
 
 def plan_micro_batches(
-    lengths: Sequence[int], budget: int, on_cpu: bool = False
+    lengths: Sequence[int], budget: int, on_cpu: bool = False, chunk_len: int | None = None
 ) -> tuple[list[MicroBatch], list[MicroBatch]]:
     "The micro-batches that must be replayed, and those whose activations fit in `budget` together."
     size = min(budget, _CPU_MICRO_BATCH if on_cpu else _GPU_MICRO_BATCH)
     cost_of_a_call = max(64, size // 32)  # in tokens; a large budget means a device on which calls are costly
+    if not on_cpu:
+        longest = max([*lengths, chunk_len or 0])
+        lengths = [min(max(2 ** (length - 1).bit_length(), 32), longest) for length in lengths]
     batches: list[MicroBatch] = []
     for done, row in enumerate(sorted(range(len(lengths)), key=lambda row: -lengths[row])):
         free = size // batches[-1].length - len(batches[-1].rows) if batches else 0
@@ -50,6 +61,8 @@ def plan_micro_batches(
             batches[-1].rows.append(row)
         else:
             batches.append(MicroBatch([row], lengths[row]))
+    if not on_cpu:
+        batches = [_filled_up(batch, size) for batch in batches]
     replayed, kept = [], []
     for batch in batches:
         if batch.n_tokens <= budget:
@@ -104,16 +117,20 @@ class _Passes:
         budget: int,
         tolerate: Callable[[Exception], bool] | None,
         device: torch.device,
+        chunk_len: int | None,
     ) -> None:
         self.embed, self.chunks, self.width, self.tolerate = embed, chunks, width, tolerate
         lengths, self.device = (chunks != PAD).sum(dim=1).tolist(), device
-        self.replayed, self.kept = plan_micro_batches(lengths, budget, device.type == "cpu")
+        self.replayed, self.kept = plan_micro_batches(lengths, budget, device.type == "cpu", chunk_len)
         self.conditions = _Conditions(device)
         self.kept_vectors: list[Tensor] = []
 
     def _encode(self, batch: MicroBatch, with_graph: bool) -> Tensor:
+        chunks = self.chunks[batch.rows + batch.rows[:1] * batch.n_filler, : batch.length]
+        chunks = nn.functional.pad(chunks, (0, batch.length - chunks.shape[1]), value=PAD)
         with self.conditions.autocast(), torch.set_grad_enabled(with_graph):
-            return self.embed(self.chunks[batch.rows, : batch.length])
+            vectors = self.embed(chunks)
+            return vectors[: len(batch.rows)] if batch.n_filler else vectors
 
     def _rows(self, batch: MicroBatch) -> Tensor:
         return send(torch.tensor(batch.rows), self.device)
@@ -208,10 +225,11 @@ def encode_chunks(
     backprop_frac: float = 1.0,  # The share of the chunks that the gradient goes through
     device: torch.device | None = None,  # Of the vectors, if `embed` moves the chunks there
     repeatable: Context = nullcontext,  # Within which `embed` draws nothing at random, as a `backprop_frac` needs
+    chunk_len: int | None = None,  # The most tokens that a chunk may be padded to; by default those of the longest
 ) -> Tensor:
     "`embed(chunks)`, with the same gradients, in memory that doesn't grow with the number of chunks."
     device = device or chunks.device
-    passes = partial(_Passes, embed, width=width, budget=budget, tolerate=tolerate, device=device)
+    passes = partial(_Passes, embed, width=width, budget=budget, tolerate=tolerate, device=device, chunk_len=chunk_len)
     trainable = [parameter for parameter in parameters if parameter.requires_grad]
     if not (trainable and torch.is_grad_enabled()):
         return passes(chunks).forward(keep_graph=False)

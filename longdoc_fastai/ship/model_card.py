@@ -7,20 +7,16 @@ __all__ = ['card_text', 'write_card']
 
 # %% ../../nbs/ship/00_model_card.ipynb #6d6584e8
 import json
-from hashlib import sha256
 from pathlib import Path
 
 import pandas as pd
 
 from ..inference.model_folder import is_hub_name
 from ..targets.kinds import Target
+from ..utils.own_output import is_signed, signed
 from ..utils.whole_files import atomic_write
 
 # %% ../../nbs/ship/00_model_card.ipynb #56d5c114
-def _signed(text: str) -> str:
-    return f"{text}\n<!-- longdoc_fastai {sha256(text.encode()).hexdigest()[:16]} -->\n"
-
-
 def card_text(arch: str, target: Target, scores: pd.Series | None, n_rows: int) -> str:
     "The card, with the `scores` on `n_rows` validation rows."
     outputs = dict(zip(map(str, target.columns), target.choices, strict=True)) if target.choices else target.names
@@ -43,8 +39,7 @@ def card_text(arch: str, target: Target, scores: pd.Series | None, n_rows: int) 
 def write_card(folder: Path, text: str) -> None:
     "Make `text` the README of `folder`, unless the user has one there."
     for file in (file for file in folder.iterdir() if file.name.lower().split(".")[0] == "readme"):
-        earlier = file.read_bytes().decode(errors="replace") if file.is_file() else ""
-        if earlier != _signed(earlier.rpartition("\n<!--")[0]):
+        if not (file.is_file() and is_signed(file)):
             return
     with atomic_write(folder / "README.md") as opened:
-        opened.write(_signed(text).encode())
+        opened.write(signed(text).encode())

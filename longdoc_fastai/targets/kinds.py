@@ -25,6 +25,7 @@ from longdoc_fastai.targets.labels import (
     check_labelled,
     check_numbers,
     flag_width,
+    loose_form,
     parsed_list,
     refuse_rows,
 )
@@ -81,6 +82,7 @@ class Target:
         if name is None:
             return list(range(len(self.labels) or 1))
         by_spelling = [i for i, label in enumerate(self.labels) if as_text(label) == as_text(name)]
+        by_spelling = by_spelling or [i for i, label in enumerate(self.labels) if _are_alike(label, name)]
         return by_spelling or (self.outputs_for(None) if self.labels_compete and name in self.columns else [])
 
     def subject_of(self, output: int) -> tuple[Any, Any]:
@@ -89,7 +91,7 @@ class Target:
 
     def outputs_in(self, encoded: np.ndarray) -> list[int]:
         "The outputs that a row has, from its target as the model gets it."
-        return np.flatnonzero(encoded).tolist() if self.has_threshold else encoded[encoded >= 0].tolist()
+        return np.flatnonzero(encoded > 0).tolist() if self.has_threshold else encoded[encoded >= 0].tolist()
 
     def meanings(self, descriptions: Mapping[Any, str]) -> list[str]:
         "For each output, the words that say what to look for. They are empty where there are none."
@@ -172,6 +174,19 @@ class Target:
             return np.where(decoded, outputs, 1 - outputs)
         return np.take_along_axis(outputs, decoded.astype(int).reshape(len(outputs), len(self.groups)), axis=1)
 
+    def covers(self, other: "Target") -> bool:
+        "Whether this is the task of `other`, perhaps with more labels."
+        own, others = saved_target(self.saved()), saved_target(other.saved())
+        return (
+            own.kind == others.kind
+            and set(own.columns) >= set(others.columns)
+            and set(own.labels) >= set(others.labels)
+        )
+
+    def examples(self) -> dict[str, Any]:
+        "For each column of answers in a table of predictions, a value of the right type."
+        return dict.fromkeys(["prediction", "labels_to_review"], self.example())
+
     def example(self) -> Any:
         "An answer of the right type."
         return [0.0] if self.n_out > 1 else 0.0
@@ -194,6 +209,10 @@ class Target:
             fault = "A label that no training row has is found only in the validation set,"
             remedy = "Correct or drop those rows. Or train with some of them, or name every label in a vocab."
         refuse_rows(unknown, rows, column, bool, fault, remedy)
+
+
+def _are_alike(label: Any, name: Any) -> bool:
+    return loose_form(as_text(label)) == loose_form(as_text(name))
 
 
 def _for_json(label: Any) -> Any:
@@ -291,7 +310,7 @@ class SeveralLabels(Target):
 
 
 class LabelFlags(SeveralLabels):
-    "Each document has a 0 or 1 for every label."
+    "Each document has a 0 or 1 for every label, or -1 where that is unknown."
 
     kind, transform = "flags", "EncodedMultiCategorize"
 
@@ -300,7 +319,8 @@ class LabelFlags(SeveralLabels):
 
     @classmethod
     def read_cells(cls, cells: Sequence[Any], vocab: Sequence[Any] | None, written: NumberFormat) -> list[Any]:
-        return as_numbers(cells, flags=True)
+        flags = as_numbers(cells, flags=True)
+        return [None if is_missing(cell) else flag for cell, flag in zip(cells, flags, strict=True)]
 
     @classmethod
     def check_values(cls, values: Sequence[Any], rows: Sequence[Any], column: str) -> None:
@@ -312,7 +332,7 @@ class LabelFlags(SeveralLabels):
 
     @classmethod
     def labels_in(cls, value: Any) -> list[Any]:
-        return np.flatnonzero(np.asarray(value, float)).tolist()
+        return np.flatnonzero(np.asarray(value, float) > 0).tolist()
 
     def check_split(self, values: Sequence[Any], rows: Sequence[Any], column: str, is_training: bool) -> None:
         check_flags(values, rows, column)
@@ -422,6 +442,9 @@ class Questions(Target):
     def answers(self, outputs: np.ndarray, decoded: np.ndarray) -> list[Any]:
         pairs = self.pairs
         return [dict(pairs[output] for output in row) for row in decoded]
+
+    def examples(self) -> dict[str, Any]:
+        return {f"prediction_{name}": some[-1] for name, some in zip(self.columns, self.choices, strict=True)}
 
     def table(self, outputs: np.ndarray, decoded: np.ndarray) -> dict[str, Any]:
         columns = super().table(outputs, decoded)

@@ -129,14 +129,11 @@ def fit_blend(learn: Learner, rows: TuningRows, encoder: EncoderScores, earlier:
         valid = weighing.scored(encoder.checked, words_checked, rows.checked_y)
         held_out = weighing.scored(encoder.held_out, words_held_out, rows.y)
         alone = weighing.words_alone(_joined(held_out, valid))
-        if (
-            earlier
-            and valid
-            and (old := weighing.scored(encoder.checked, weighing.word_scores(earlier.words), valid.y))
-        ):
+        old_words = earlier.words.without_rare() if earlier else None
+        if old_words and valid and (old := weighing.scored(encoder.checked, weighing.word_scores(old_words), valid.y)):
             then, now = (likelihood.loss(weighed(one.scores, weighing.words_alone(one)), one.y) for one in (old, valid))
             if then < 0.95 * now:
-                scorer, valid, held_out, alone = earlier.words, old, None, weighing.words_alone(old)
+                scorer, valid, held_out, alone = old_words, old, None, weighing.words_alone(old)
 
         weights, honest = 0.6 * alone + constant_weights(likelihood, 0.4, 0, 0), valid
         if encoder.held_out is None or held_out is None:
@@ -148,7 +145,7 @@ def fit_blend(learn: Learner, rows: TuningRows, encoder: EncoderScores, earlier:
             weights = weighing.fit(valid, weighing.fit(frozen, weights), shift=0.25)
 
     shown, threshold = valid or honest, None
-    if learn.target.has_threshold and honest and honest.y.sum() >= LEAST_POSITIVES:
+    if learn.target.has_threshold and honest and (honest.y > 0).sum() >= LEAST_POSITIVES:
         threshold = best_threshold(weighed(honest.scores, weights).sigmoid(), honest.y)
     report = weighing.report(shown, alone, weights, "validation" if valid else "held-out") if shown else None
     return Blended(Blend(scorer, weighing.in_own_units(weights), weighing.in_own_units(alone)), threshold, report)

@@ -6,7 +6,7 @@
 __all__ = ['N_FOLDS', 'ENOUGH_ROWS', 'deal_folds', 'draw_folds', 'targets_of', 'head_scores', 'Origin', 'held_out_scores']
 
 # %% ../../nbs/tune/03_held_out.ipynb #4340179d
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from copy import deepcopy
 from functools import partial
@@ -27,6 +27,7 @@ from ..model.devices import send
 from ..model.two_passes import random_state, set_random_state
 from ..model.vector_cache import checksum
 from ..text.chunks import Document
+from ..train.losses import hide_unknown
 from ..train.marks import MarkedChunks, marks_loss
 from ..train.optimizer import fused_adam
 from ..train.warm_up import centring, head_hypers
@@ -52,18 +53,21 @@ def targets_of(dataset: Any, rows: Iterable[int]) -> Tensor:
     return torch.stack([torch.as_tensor(dataset.tls[-1][int(i)]).as_subclass(Tensor).flatten() for i in rows])
 
 
-def _vectors_of(learn: Learner, documents: Sequence[Document]) -> Iterator[tuple[Tensor, Tensor]]:
+def _map_vectors(learn: Learner, documents: Sequence[Document], use: Callable[[Tensor, Tensor], Any]) -> list[Any]:
+    "`use(vectors, mask)` for each batch. A generator that was interrupted would leave gradients off."
     cache = learn.model.vector_cache
     with cache.filling() if cache and cache.vectors else nullcontext(), learn.backend.running() as model:
-        for batch in map(learn.chunker.batch, batches_of(documents)):
-            yield model.attempt(partial(model.chunk_vectors, torch.from_numpy(batch)))
+        batches = (torch.from_numpy(learn.chunker.batch(some)) for some in batches_of(documents))
+        return [use(*model.attempt(partial(model.chunk_vectors, batch))) for batch in batches]
 
 
 def head_scores(learn: Learner, documents: Sequence[Document]) -> Tensor:
     "The scores of `documents` without the words. The ranks share the work."
     rank, world = (learn.ranks.rank, learn.ranks.world) if learn.ranks else (0, 1)
     scores = torch.empty(len(documents), learn.model.n_out)
-    own = torch.cat([scores[:0], *(learn.model.pool(*one).cpu() for one in _vectors_of(learn, documents[rank::world]))])
+    own = torch.cat(
+        [scores[:0], *_map_vectors(learn, documents[rank::world], lambda *one: learn.model.pool(*one).cpu())]
+    )
     for other, theirs in enumerate(learn.ranks.meet("score documents", own) if learn.ranks else [own]):
         scores[other::world] = theirs
     return scores
@@ -105,14 +109,17 @@ def _of_like_length(rows: list[int], vectors: list[Tensor]) -> Iterator[list[int
     yield group
 
 
+def _real_vectors(vectors: Tensor, mask: Tensor) -> list[Tensor]:
+    return [one[is_real] for one, is_real in zip(vectors.cpu(), mask.cpu(), strict=True)]
+
+
 class _HeadTrainer:
     "The warm-up of `train.warm_up` as a plain loop, which leaves the learner, its callbacks and its history alone."
 
     def __init__(self, learn: Learner, y: Tensor) -> None:
         documents, self.learn, self.y = documents_of(learn.dls.train), learn, y
-        self.device, self.vectors = torch.device(learn.dls.device), []
-        for vectors, mask in _vectors_of(learn, documents):
-            self.vectors += [one[real] for one, real in zip(vectors.cpu(), mask.cpu(), strict=True)]
+        self.device = torch.device(learn.dls.device)
+        self.vectors = [one for some in _map_vectors(learn, documents, _real_vectors) for one in some]
         self.marks = MarkedChunks(learn)
         pairs = zip(map(learn.chunker.rows, documents), y.numpy(), strict=True) if self.marks.outputs else ()
         self.marked = [torch.from_numpy(self.marks.in_document(*pair)) for pair in pairs]
@@ -141,14 +148,15 @@ class _HeadTrainer:
         settings, y = head_hypers(head), self.y.view(-1, *self.learn.dls.train_ds[0][-1].shape)
         optimizer = fused_adam(list(head.parameters()), settings.rate, wd=settings.decay)
         rate = combined_cos(0.25, settings.rate / 25, settings.rate, settings.rate / 1e5)
-        clipping = self.learn.find_cb(GradientClip)
+        clipping, has_flags = self.learn.find_cb(GradientClip), self.learn.target.has_threshold
         momentum = combined_cos(0.25, 0.95, 0.85, 0.95)
         centred = centring(head, lambda: torch.stack([self.vectors[row].mean(dim=0) for row in rows]).mean(dim=0))
         batches = [batch for _ in range(epochs) for batch in rows[torch.randperm(len(rows))].split(bs)]
         for step, batch in enumerate(batches):
             optimizer.set_hypers(lr=rate(step / len(batches)), mom=momentum(step / len(batches)))
             scores, of_marks = self.scores(head, batch.tolist())
-            (self.learn.loss_func(scores, send(y[batch], self.device)) + of_marks).backward()
+            pair = scores, send(y[batch], self.device)
+            (self.learn.loss_func(*(hide_unknown(*pair) if has_flags else pair)) + of_marks).backward()
             for steps in centred:
                 steps.before_step()
             if clipping:

@@ -15,7 +15,7 @@ from torch.nn import functional as F
 from ..data.questions import QuestionsLoss
 from ..evaluate.metrics import micro_f1
 from ..targets.kinds import Target
-from ..train.losses import best_threshold
+from ..train.losses import best_threshold, hide_unknown
 
 # %% ../../nbs/tune/00_likelihood.ipynb #f9c294a5
 def calibration_error(probabilities: Tensor, are_right: Tensor) -> float:
@@ -70,16 +70,16 @@ class Flags(Likelihood):
 
     def loss(self, scores: Tensor, y: Tensor) -> Tensor:
         weights: Any = {name: one.to(scores) for name, one in self.weights.items()}
-        return F.binary_cross_entropy_with_logits(scores, y.to(scores), reduction="sum", **weights)
+        return F.binary_cross_entropy_with_logits(*hide_unknown(scores, y.to(scores)), reduction="sum", **weights)
 
     def guess(self, y: Tensor) -> Tensor:
-        return ((y.sum(dim=0) + 0.5) / (len(y) + 1)).logit()
+        return (((y > 0).sum(dim=0) + 0.5) / ((y >= 0).sum(dim=0) + 1)).logit()
 
     def score(self, scores: Tensor, y: Tensor) -> float:
         return micro_f1(scores.sigmoid() > best_threshold(scores.sigmoid(), y), y)
 
     def calibration(self, scores: Tensor, y: Tensor) -> float:
-        return calibration_error(scores.sigmoid().flatten(), y.flatten())
+        return calibration_error(scores.sigmoid()[y >= 0], y[y >= 0])
 
 
 class Classes(Likelihood):

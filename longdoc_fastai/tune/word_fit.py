@@ -20,13 +20,15 @@ from torch.nn import functional as F
 
 from ..data.evidence import overlaps
 from ..model.devices import MB
-from ..text.chunks import Chunker, Document
+from ..text.chunks import Chunker, Document, Sections
 from .likelihood import Likelihood
 from .weights import calibrated_loss
 from longdoc_fastai.words.ngrams import (
+    LEAST_DOCUMENTS,
     N_BUCKETS,
     STRIDE,
     SparseRows,
+    different,
     in_blocks,
     ngrams_of,
     passage_rows,
@@ -40,17 +42,21 @@ from ..words.scorer import View, WordScorer
 def _vocabulary(chunker: Chunker, documents: Sequence[Document], n_out: int) -> tuple[np.ndarray, ...]:
     "The buckets to keep, and the idf of each in the two views."
     in_documents, in_windows, n_windows = np.zeros(N_BUCKETS, np.int32), np.zeros(N_BUCKETS, np.int32), 0
-    for document in documents:
-        seen = np.empty(0, np.int32)
+    n = 0
+    for document in different(documents):
+        n, seen = n + 1, np.empty(0, np.int32)
         for rows in in_blocks(chunker.rows(document)):
             counts = window_counts(ngrams_of(rows), windows_in(rows))
             buckets, times = np.unique(counts.columns, return_counts=True)
             in_windows[buckets] += times
             seen, n_windows = np.union1d(seen, buckets), n_windows + counts.n_rows
         in_documents[seen] += 1
-    n, most = len(documents), in_documents.max()
-    for_whole, for_passages = min(np.clip(n // 100, 2, 4), most), min(np.clip(n // 25, 2, 14), most)
-    kept = np.flatnonzero(in_documents >= for_whole).astype(np.int32)
+    # The first token of an empty document is nobody's text, and with it no view is ever without a feature.
+    opening_token = ngrams_of(chunker.rows(chunker.cut_cleaned(Sections([""])))).features[0]
+    n = max(n, LEAST_DOCUMENTS)
+    in_documents[opening_token] = n
+    for_passages = np.clip(n // 25, LEAST_DOCUMENTS, 14)
+    kept = np.flatnonzero(in_documents >= LEAST_DOCUMENTS).astype(np.int32)
     kept = np.sort(kept[np.argsort(-in_documents[kept], kind="stable")[: min(2**22 // n_out, 2**18)]])
     passage_idf = (1 + np.log((1 + n_windows) / (1 + in_windows[kept]))) * (in_documents[kept] >= for_passages)
     return kept, passage_idf.astype(np.float32), (1 + np.log((1 + n) / (1 + in_documents[kept]))).astype(np.float32)
@@ -266,4 +272,5 @@ def fit_words(
         all_weights = np.zeros((len(idf), likelihood.n_out), np.float32)
         all_weights[used] = weights.numpy()
         views.append(View(idf, all_weights, bias.numpy()))
-    return WordScorer(vocabulary, *views), torch.stack(held_out, dim=1) if names else None
+    passages, whole = views
+    return WordScorer(vocabulary, passages, whole, LEAST_DOCUMENTS), torch.stack(held_out, dim=1) if names else None

@@ -10,7 +10,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from .ngrams import N_BUCKETS, pair_buckets
+from ..text.chunks import Document
+from .ngrams import LEAST_DOCUMENTS, N_BUCKETS, different, pair_buckets
 
 # %% ../../nbs/words/02_familiarity.ipynb #4d7a08f8
 def _pairs(ids: np.ndarray, unknown: int | None) -> tuple[np.ndarray, np.ndarray]:
@@ -20,12 +21,12 @@ def _pairs(ids: np.ndarray, unknown: int | None) -> tuple[np.ndarray, np.ndarray
     return np.unique(pair_buckets(ids)[is_read[:-1] & is_read[1:]], return_counts=True)
 
 
-def known_pairs(documents: Iterable[np.ndarray], unknown: int | None) -> np.ndarray:
+def known_pairs(documents: Iterable[Document], unknown: int | None) -> np.ndarray:
     "The sorted buckets of the pairs that several `documents` have."
     counts = np.zeros(N_BUCKETS, np.int32)
-    for ids in documents:
-        counts[_pairs(ids, unknown)[0]] += 1
-    return np.flatnonzero(counts >= 2).astype(np.int32)
+    for document in different(documents):
+        counts[_pairs(document.ids, unknown)[0]] += 1
+    return np.flatnonzero(counts >= LEAST_DOCUMENTS).astype(np.int32)
 
 
 def familiarity(ids: np.ndarray, known: np.ndarray, unknown: int | None) -> float:

@@ -14,6 +14,7 @@ import numpy as np
 
 from ..text.chunks import PAD
 from longdoc_fastai.words.ngrams import (
+    LEAST_DOCUMENTS,
     SparseRows,
     damped,
     in_blocks,
@@ -40,6 +41,17 @@ class WordScorer:
     vocabulary: np.ndarray  # The sorted buckets that have a feature
     passages: View
     whole: View
+    least_documents: int = 2  # That share each n-gram. Earlier releases kept those of two
+
+    def without_rare(self) -> "WordScorer | None":
+        "This scorer with only the n-grams that five documents share, if it has any."
+        if self.least_documents >= LEAST_DOCUMENTS:
+            return self
+        # Each count of documents has its own idf, so the highest values are those of the counts 2, 3 and 4.
+        rarest = np.unique(self.whole.idf)[self.least_documents - LEAST_DOCUMENTS :]
+        kept = self.whole.idf < rarest.min()
+        passages, whole = (View(view.idf[kept], view.weights[kept], view.bias) for view in (self.passages, self.whole))
+        return WordScorer(self.vocabulary[kept], passages, whole, LEAST_DOCUMENTS) if kept.any() else None
 
     def _read(self, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         "The passage score of each chunk, and the count of each feature."
@@ -103,9 +115,11 @@ class Blend:
         "All of it, by the names under which it is saved."
         views = {"passages": self.words.passages, "whole": self.words.whole}
         named = {f"{name}.{part}": array for name, view in views.items() for part, array in view._asdict().items()}
+        named["least_documents"] = np.array([self.words.least_documents])
         return named | {"vocabulary": self.words.vocabulary, "weights": self.weights, "words_alone": self.words_alone}
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> "Blend":
-        views = (View(*(arrays[f"{name}.{part}"] for part in View._fields)) for name in ("passages", "whole"))
-        return cls(WordScorer(arrays["vocabulary"], *views), arrays["weights"], arrays["words_alone"])
+        passages, whole = (View(*(arrays[f"{name}.{part}"] for part in View._fields)) for name in ("passages", "whole"))
+        words = WordScorer(arrays["vocabulary"], passages, whole, int(arrays.get("least_documents", [2])[0]))
+        return cls(words, arrays["weights"], arrays["words_alone"])
