@@ -17,13 +17,13 @@ from reviewing import evidence_found, review_figures
 from rivals import ABSENT, per_chunk, rival_score, score, whole_document
 
 from longdoc_fastai import ChunkedTextDataLoaders, LongDocLearner, ResumeCallback, longdoc_learner, set_seed
-from longdoc_fastai.cli.sotu_demo import load_addresses
 from longdoc_fastai.data.target_blocks import target_of
-from longdoc_fastai.evaluate.metrics import usual_metrics
+from longdoc_fastai.demo import load_addresses
 from longdoc_fastai.model.classifier import ChunkedClassifier
 from longdoc_fastai.model.vector_cache import chunk_key
-from longdoc_fastai.train.losses import best_threshold
-from longdoc_fastai.tune.likelihood import calibration_error
+from longdoc_fastai.targets.flags import best_threshold
+from longdoc_fastai.targets.likelihood import calibration_error
+from longdoc_fastai.train.metrics import usual_metrics
 
 
 @dataclass(frozen=True)
@@ -128,7 +128,7 @@ def parts_alone(learn: LongDocLearner, test: pd.DataFrame) -> dict[str, float]:
     """The scores of the blend and of each part, which gets a threshold of its own from the dev split."""
     found, blend = dict(zip(("whole", "error"), test_scores(learn, test), strict=True)), learn.model.blend
     threshold = learn.threshold if learn.target.has_threshold else None
-    for name, part in {"encoder": None, "words": replace(blend, weights=blend.words_alone)}.items() if blend else ():
+    for name, part in {"encoder": None, "words": blend.without_encoder()}.items() if blend else ():
         learn.model.blend = part
         if threshold:
             learn.threshold = best_threshold(*(one.as_subclass(torch.Tensor) for one in learn.get_preds()))

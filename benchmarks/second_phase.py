@@ -5,7 +5,7 @@ import argparse
 from common import TINY_BERT
 
 from longdoc_fastai import Callback, ChunkedTextDataLoaders, accuracy, longdoc_learner, set_seed
-from longdoc_fastai.cli.sotu_demo import load_addresses
+from longdoc_fastai.demo import load_addresses
 
 
 def report(seed: int, max_chunks: int | None) -> None:

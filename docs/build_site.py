@@ -29,8 +29,8 @@ GUIDES = [
     "how-it-works",
     "benchmarks",
 ]
-PARTS = ["utils", "text", "words", "io", "targets", "model", "data", "distributed", "inference", "train", "evaluate"]
-PARTS += ["tune", "ship", "cli"]
+PARTS = ["utils", "text", "io", "targets", "corpus", "scoring", "storage", "predict", "model", "data", "distributed"]
+PARTS += ["train", "tune", "evaluate", "diagnose", "learner", "workflows", "apps", "cli"]
 
 
 def stage_page(page: Path, name: str) -> None:

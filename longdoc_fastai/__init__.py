@@ -9,7 +9,7 @@ from functools import cache
 from importlib import import_module
 from typing import Any
 
-from .former import FormerModules
+from .storage.pickles import EarlierModules
 
 __version__ = "0.3.0"
 
@@ -19,7 +19,7 @@ _LIGHT_NAMES = {
     "Sections": "text.chunks",
     "strip_html": "text.html",
     "read_document": "io.documents",
-    "Predictor": "inference.predictor",
+    "Predictor": "predict.predictor",
 }
 _OWN_NAMES = {
     "model.classifier": ("ChunkedClassifier",),
@@ -27,15 +27,18 @@ _OWN_NAMES = {
     "data.dataloaders": ("ChunkedTextDataLoaders",),
     "distributed.equalize": ("EqualizeBatches",),
     "train.resume": ("ResumeCallback",),
-    "evaluate.metrics": ("MicroF1", "ClassificationInterpretation"),
-    "evaluate.sweep": ("memory_sweep", "plot_sweep"),
-    "learner": ("LongDocLearner", "longdoc_learner"),
-    "lm_learner": ("longdoc_lm_learner",),
-    "loading": ("load_longdoc",),
-    "estimator": ("LongDocClassifier",),
+    "train.metrics": ("MicroF1", "ClassificationInterpretation"),
+    "diagnose.sweep": ("memory_sweep", "plot_sweep"),
+    "learner.longdoc": ("LongDocLearner",),
+    "learner.factory": ("longdoc_learner",),
+    "learner.language_model": ("longdoc_lm_learner",),
+    "workflows.loading": ("load_longdoc",),
+    "workflows.going_on": ("continue_longdoc",),
+    "workflows.cross_validation": ("evaluate_folds",),
+    "apps.estimator": ("LongDocClassifier",),
 }
 
-sys.meta_path.append(FormerModules())
+sys.meta_path.append(EarlierModules())
 
 
 @cache

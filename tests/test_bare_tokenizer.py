@@ -40,6 +40,6 @@ def test_empty_documents_train_and_reach_the_encoder_as_one_token(bare, label_de
         expected = learn.loss_func.activation(model.head(vector, torch.tensor([[True]])))[0].tolist()
     for reader in (learn, load_longdoc(tmp_path / "model")):
         for texts in ([""], ["", words(40)]):
-            outputs = reader.backend.outputs(reader.chunker.batch(list(map(reader.chunker.cut, texts))))[0]
+            outputs = reader.predictor.pipeline.outputs(list(map(reader.chunker.cut, texts)))[0]
             assert outputs[0].tolist() == pytest.approx(expected, abs=1e-5)
             assert "is empty" in reader.predict_df(texts).error[0]

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from longdoc_fastai.cli.sotu_demo import load_addresses, run_demo
+from longdoc_fastai.demo import load_addresses, run_demo
 
 
 def test_the_demo_on_a_few_shortened_addresses():

@@ -33,9 +33,10 @@ from longdoc_fastai import (
     load_learner,
     load_longdoc,
 )
-from longdoc_fastai.cli.selftest import SMALL, NotRun, SelfTest, save_random_bert
+from longdoc_fastai.model.chunk_pools import CHUNK_POOLS
 from longdoc_fastai.model.devices import MB
-from longdoc_fastai.model.heads import CHUNK_POOLS, HEADS
+from longdoc_fastai.model.heads import HEADS
+from longdoc_fastai.workflows.selftest import SMALL, NotRun, SelfTest, save_random_bert
 
 TEXTS = [words(90), "red w1", "."]
 TARGETS = {
@@ -137,7 +138,7 @@ def test_a_batch_that_was_changed_on_the_device_is_read_as_it_is_now(device, arc
     "kind, pool", [*((kind, None) for kind in TARGETS), ("single", "transformer"), ("multi", "lstm")]
 )
 def test_the_whole_job_gives_the_answers_of_the_cpu(device, arch, kind, pool, monkeypatch):
-    monkeypatch.setattr("longdoc_fastai.train.warm_up.warm_up_epochs", lambda *_: 2)
+    monkeypatch.setattr("longdoc_fastai.tune.warm_up.warm_up_epochs", lambda *_: 2)
     learn, reference = (learner_on(place, arch, kind, pool=pool, opt_func=SGD) for place in (device, "cpu"))
     for one in (learn, reference):
         one.fine_tune(1)

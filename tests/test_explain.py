@@ -17,8 +17,13 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from longdoc_fastai import ChunkedTextDataLoaders, Sections, longdoc_learner, strip_html
-from longdoc_fastai.inference.torch_backend import chunk_effects
+from longdoc_fastai.model.backend import TorchBackend
+from longdoc_fastai.model.classifier import ChunkedClassifier
+from longdoc_fastai.model.encoders import load_encoder
 from longdoc_fastai.model.heads import HEADS
+from longdoc_fastai.predict.effects import ChunkEffects, all_effects
+from longdoc_fastai.predict.pipeline import DocumentPipeline
+from longdoc_fastai.targets.kinds import Numbers, OneLabel
 from longdoc_fastai.text.unread import how_read, is_unread
 
 ROOM = 14  # the words in a chunk of `make_learner`
@@ -53,15 +58,17 @@ def test_a_score_is_what_the_prediction_loses_without_the_chunk(arch, pool, kind
     np.testing.assert_allclose(chunks.sort_index().score, expected, atol=2e-5)
     assert np.abs(expected).max() > 2e-4
     assert chunks.sort_index().text.tolist() == parts and chunks.score.is_monotonic_decreasing
-    with patch("longdoc_fastai.inference.pipeline.is_unread", return_value=False):  # to score an empty text
+    with patch("longdoc_fastai.predict.pipeline.is_unread", return_value=False):  # to score an empty text
         alone = np.subtract(*predicted_score(learn, [parts[1], ""], label))
     np.testing.assert_allclose(learn.explain(parts[1], label).chunks.score, [alone], atol=2e-5)
 
 
 @pytest.mark.parametrize("pool", HEADS)
-def test_the_strongest_of_many_chunks_is_found_and_measured(pool):
+def test_the_strongest_of_many_chunks_is_found_and_measured(arch, pool):
     torch.manual_seed(0)
     head, vectors = HEADS[pool](16, 1).eval(), torch.randn(120, 16)
+    model = ChunkedClassifier(load_encoder(arch), n_out=1)
+    model.head, backend = head, TorchBackend(model, torch.device("cpu"))
     vectors[77] *= 12
 
     def score(documents):
@@ -69,10 +76,19 @@ def test_the_strongest_of_many_chunks_is_found_and_measured(pool):
 
     with torch.no_grad():
         expected = torch.cat([score(vectors[None]) - score(vectors[None, torch.arange(120) != i]) for i in range(120)])
-    found = chunk_effects(score, vectors, None, most_work=0)
+    effects = ChunkEffects(DocumentPipeline(None, backend, Numbers(1)), None, vectors.numpy())
+    found = torch.from_numpy(all_effects(effects, 0, backend.head_gradient, most_work=0))
     strongest = found.abs().argmax()
     assert strongest == expected.abs().argmax() or pool == "transformer"  # where the shift of positions can outweigh it
     torch.testing.assert_close(found[strongest], expected[strongest], atol=1e-5, rtol=1e-3)
+
+
+def test_the_estimate_follows_the_measured_effects(arch):
+    torch.manual_seed(0)
+    model = ChunkedClassifier(load_encoder(arch), n_out=2, pool="attention")
+    backend, vectors = TorchBackend(model, torch.device("cpu")), torch.randn(200, model.width).numpy()
+    effects = ChunkEffects(DocumentPipeline(None, backend, OneLabel(2, ["a", "b"])), None, vectors)
+    assert np.corrcoef(effects.measured(range(200), 0), effects.estimated(0, backend.head_gradient))[0, 1] > 0.95
 
 
 def planted(rng, label):
@@ -137,7 +153,7 @@ def test_explaining_encodes_once_and_changes_nothing(arch):
     learn, text = make_learner(arch, dropout=True), words(10 * ROOM)
     calls, state = record_encoder_calls(learn.model), torch.get_rng_state()
     explanation = learn.explain(text)
-    assert sum(len(ids) for ids, _, _ in calls) == 10 + 1  # and the empty text
+    assert sum(len(ids) for ids, _, _ in calls) == 10
     assert torch.equal(state, torch.get_rng_state()) and learn.model.training
     assert all(parameter.grad is None for parameter in learn.model.parameters())
     label, index, probabilities = learn.predict(text)

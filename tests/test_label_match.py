@@ -10,7 +10,6 @@ from helpers import TINY_BERT, make_df, make_quick_learner, words
 from sklearn.metrics import roc_auc_score
 
 from longdoc_fastai import load_longdoc
-from longdoc_fastai.train.warm_up import embed_label_names
 
 TAGGED = make_df().assign(label=["red;green", "green", "blue"] * 6)
 
@@ -79,7 +78,7 @@ def test_clean_is_not_applied_to_the_names(arch):
 def test_the_sample_holds_no_whole_documents(arch):
     learn = tagger(arch, TAGGED[9:13].assign(text=words(100_000)))
     tracemalloc.start()
-    embed_label_names(learn)
+    learn.read_label_names()
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert learn.model.head.has_names and peak < 5_000_000  # a document's chunks take 450,000 bytes

@@ -93,7 +93,9 @@ def test_unknown_flags_count_in_no_loss_and_no_metric(arch):
     micro = f1_score(y[known], given[known])
     macro = np.mean([f1_score(y[known[:, i], i], given[known[:, i], i]) for i in range(3)])
     loss = F.binary_cross_entropy_with_logits(scores[known], y[known], reduction="sum") / y.numel()
-    assert list(learn.validate()) == pytest.approx([float(loss), micro, macro, float((given == y)[known].float().mean())], abs=1e-5)
+    assert list(learn.validate()) == pytest.approx(
+        [float(loss), micro, macro, float((given == y)[known].float().mean())], abs=1e-5
+    )
     assert (~known).sum() == 20 and learn.evaluate(df[60:]).summary[:2].tolist() == pytest.approx([micro, macro])
     learn.metrics = [RocAucMulti()]
     with pytest.raises(ValueError, match="roc_auc_score cannot leave out"):

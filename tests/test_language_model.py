@@ -102,13 +102,13 @@ def test_the_classifier_gets_the_adapted_encoder(archs, family, lora):
     assert lm.save_encoder("adapted") == Path("models/adapted.pth") and learn.load_encoder("adapted") is learn
     torch.testing.assert_close(found := learn.model.encoder(ids)[0], lm.model.eval().encoder(ids)[0], atol=1e-4, rtol=0)
     assert not torch.allclose(found, before, atol=0.01) and learn.model.has_fixed_vectors
-    assert learn.origin.holds_for(learn.model), "it has seen no label, so held-out scores are honest"
+    assert learn.initial_weights.hold_for(learn.model), "it has seen no label, so held-out scores are honest"
     learn.fit(1)
     learn.unfreeze()
     learn.fit(1)
     learn.save_encoder("taught")
     other = make_quick_learner(archs[family]).load_encoder("taught")
-    assert not other.origin.holds_for(other.model)
+    assert not other.initial_weights.hold_for(other.model)
 
 
 def test_a_model_without_its_head_trains_that_first(archs, small_encoder, tmp_path):

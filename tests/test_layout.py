@@ -13,23 +13,24 @@ PARTS = [
     "compat",
     "utils",
     "text",
-    "words",
     "io",
     "targets",
+    "corpus",
+    "scoring",
+    "storage",
+    "predict",
     "model",
     "data",
     "distributed",
-    "inference",
     "train",
-    "evaluate",
     "tune",
-    "ship",
+    "evaluate",
+    "diagnose",
     "learner",
-    "lm_learner",
-    "loading",
-    "estimator",
+    "workflows",
+    "demo",
+    "apps",
     "cli",
-    "former",
 ]
 NOTEBOOKS = [
     path for path in ROOT.glob("nbs/**/[0-9]*.ipynb") if {"tutorials", ".ipynb_checkpoints"}.isdisjoint(path.parts)
@@ -49,7 +50,7 @@ def code_of(notebook):
 
 
 def test_a_notebook_imports_only_earlier_ones():
-    earlier = set()
+    earlier = {"storage.pickles"}  # which imports nothing, and lends its names to modules of every part
     for notebook in sorted(NOTEBOOKS, key=lambda path: (PARTS.index(module_of(path).split(".")[0]), path.name)):
         source = code_of(notebook)
         exported = "\n".join(
@@ -58,7 +59,7 @@ def test_a_notebook_imports_only_earlier_ones():
         assert set(re.findall(r"^\s*from longdoc_fastai\.([\w.]+) import", exported, re.MULTILINE)) <= earlier, notebook
         assert re.search(r"default_exp ([\w.]+)", source)[1] == module_of(notebook)
         earlier.add(module_of(notebook))
-    assert "learner" in earlier
+    assert "learner.factory" in earlier
 
 
 def test_several_ranks_know_nothing_of_text():
@@ -68,9 +69,10 @@ def test_several_ranks_know_nothing_of_text():
 
 def test_the_light_parts_import_no_torch_and_the_model_no_fastai():
     modules = sorted(map(module_of, NOTEBOOKS))
-    light = [name for name in modules if re.match(r"(utils|text|words|io|targets)\.|inference\.(?!torch)", name)]
+    light = [name for name in modules if re.match(r"(utils|text|io|targets|corpus|scoring|storage|predict)\.", name)]
+    light = [name for name in light if not re.search(r"\.(flags|likelihood|weights|word_fit|blend_fit)$", name)]
     light += ["cli.predicting", "cli.app"]
-    with_torch = [name for name in modules if re.match(r"model\.|inference\.", name)]
+    with_torch = [name for name in modules if re.match(r"(targets|scoring|model)\.", name)]
     show = "print(sorted({'torch', 'fastai'} & set(sys.modules)))"
     lines = ["import sys", *(f"import longdoc_fastai.{name}" for name in light), show]
     lines += [*(f"import longdoc_fastai.{name}" for name in with_torch), show]

@@ -32,10 +32,11 @@ from torch.nn import functional as F
 from transformers import AutoModel
 
 from longdoc_fastai import Callback, Predictor, RegressionBlock, load_longdoc, longdoc_learner
-from longdoc_fastai.cli.selftest import SMALL, _outcome, save_random_bert
 from longdoc_fastai.model import kernels
+from longdoc_fastai.model.backend import model_settings
 from longdoc_fastai.model.two_passes import plan_micro_batches
 from longdoc_fastai.text.tokens import DocumentTokenizer
+from longdoc_fastai.workflows.selftest import SMALL, _outcome, save_random_bert
 
 
 @pytest.mark.parametrize("mean, spread", [(400_000, 150_000), (1900, 60), (0, 1e-4)])
@@ -172,7 +173,7 @@ def test_offline_a_file_that_was_never_fetched_is_not_taken_to_be_missing(offlin
         longdoc_learner(dls, chunk_pool="auto")
     (noted := offline_model.parents[1] / ".no_exist" / offline_model.name).mkdir(parents=True)
     (noted / "modules.json").touch()
-    assert longdoc_learner(dls, chunk_pool="auto").backend.settings()["chunk_pool"] == "mean"
+    assert model_settings(longdoc_learner(dls, chunk_pool="auto").model)["chunk_pool"] == "mean"
 
 
 def test_a_tokenizer_has_the_same_steps_by_name_and_by_path(offline_model):

@@ -9,9 +9,9 @@ from click.testing import CliRunner
 from helpers import TINY_BERT, make_df, make_learner, words
 from office import write_pdf
 
-from longdoc_fastai.cli import sotu_demo as demo
+from longdoc_fastai import demo
 from longdoc_fastai.cli.app import main
-from longdoc_fastai.evaluate import sweep
+from longdoc_fastai.diagnose import sweep
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -19,8 +19,8 @@ from test_caches import big_df
 from test_cli import longdoc, small, write_folder
 
 from longdoc_fastai import Predictor, load_learner, load_longdoc
+from longdoc_fastai.scoring.ngrams import ngrams_of, pair_buckets
 from longdoc_fastai.text.token_cache import short_keys
-from longdoc_fastai.words.ngrams import ngrams_of, pair_buckets
 
 SECRET = "w20 w31 w22 w33 w24 w35 w26"
 
@@ -87,7 +87,7 @@ def test_an_earlier_releases_rare_text_goes_when_it_is_fitted_again():
     for text in df.text[:12]:
         counts.update(set(ngrams_of(learn.chunker.rows(learn.chunker.cut(text))).features))
     common = sorted(bucket for bucket, n in counts.items() if n >= 5)
-    scorer = learn.model.blend.words
+    scorer = learn.model.blend.scorers["words"]
     assert scorer.without_rare().vocabulary.tolist() == common and len(scorer.vocabulary) > len(common)
     df.to_csv("data.csv")
     assert "as few as two" not in longdoc("train", "data.csv", "--from", "copy", "--out", "new", "--epochs", 0).stderr

@@ -19,7 +19,7 @@ from targets import KINDS, noisy_df, trained
 from test_cli import MODULE, longdoc, small
 
 from longdoc_fastai import load_longdoc
-from longdoc_fastai.inference.pipeline import DocumentPipeline
+from longdoc_fastai.predict.pipeline import DocumentPipeline
 
 
 @pytest.fixture

@@ -58,7 +58,9 @@ def test_a_get_x_that_changes_the_text_is_asked_for(arch, get_x):
     assert load_longdoc("model", learn.dls).predict_df(items).equals(learn.predict_df(items))
 
 
-@pytest.mark.parametrize("like, get_x", [(with_title, lambda row: row.body), (swapped_file, lambda path: path.read_text())])
+@pytest.mark.parametrize(
+    "like, get_x", [(with_title, lambda row: row.body), (swapped_file, lambda path: path.read_text())]
+)
 def test_one_that_only_fetches_the_text_is_not(arch, like, get_x):
     items = items_for(like)
     learn = learner_with(arch, items, get_x)

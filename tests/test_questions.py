@@ -24,9 +24,8 @@ from longdoc_fastai import (
     strip_html,
 )
 from longdoc_fastai.cli.app import main
-from longdoc_fastai.data.evidence import marks_of
+from longdoc_fastai.data.marked_rows import marks_of
 from longdoc_fastai.model.heads import HEADS
-from longdoc_fastai.train.warm_up import embed_label_names
 
 ASKED = {"label_col": ["label", "law", "term"], "absent": "not mentioned"}
 
@@ -130,7 +129,7 @@ def test_descriptions_say_what_to_look_for_before_any_training():
     sentences = ["A lease for a house", "A doctor's note about an illness", "A report of a football match"]
     df = pd.DataFrame({"text": texts, "label": ["c1", "c2", "c3"], "is_valid": False})
     learn = make_quick_learner(TINY_BERT, df, descriptions=dict(zip(df.label, sentences, strict=True)))
-    embed_label_names(learn)
+    learn.read_label_names()
     assert learn.predict_df(df).prediction.tolist() == ["c1", "c2", "c3"]
 
 
@@ -170,7 +169,7 @@ def test_marks_teach_both_parts_where_to_look(arch):
     learn = make_quick_learner(arch, two_cues(), {"evidence_col": "marks", "absent": "green", "bs": 19})
     learn.fine_tune(0)
     text = two_cues().text[21]
-    passages = learn.model.blend.words.without_each(learn.chunker.rows(learn.chunker.cut(text)))[:, 0, 1]
+    passages = learn.model.blend.scorers["words"].without_each(learn.chunker.rows(learn.chunker.cut(text)))[:, 0, 1]
     learn.model.blend = None
     scores = learn.explain(text, "red").chunks.score
     assert passages.argmin() == scores.index[0] == 2 and scores[2] > 3 * scores[0]
@@ -182,7 +181,7 @@ def test_the_gradient_of_marks_is_that_of_a_plain_loop(arch, pool):
     learn = make_quick_learner(
         arch, df, {"evidence_col": "marks", "shuffle": False}, pool=pool, opt_func=SGD, max_grad_norm=None
     )
-    embed_label_names(learn)
+    learn.read_label_names()
     x, y = learn.dls.train.one_batch()
     head, (vectors, mask) = learn.model.head, learn.model.chunk_vectors(x)
     own, real = vectors[1:, mask[1]], mask[1:, mask[1]]

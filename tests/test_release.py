@@ -1,8 +1,10 @@
 """All later code opens what a release stored. `release.py` wrote those files."""
 
 import json
+import pickle
 import subprocess
 import sys
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -12,6 +14,7 @@ from helpers import SAVED, make_df, make_dls, quiet
 from release import BLENDED, KINDS, TEXTS, answers, learner_of
 
 from longdoc_fastai import load_longdoc
+from longdoc_fastai.storage import pickles
 
 RELEASE, SECOND = SAVED / "release-0.1.0", SAVED / "release-0.2.0"
 EXPECTED = json.loads((RELEASE / "expected.json").read_text())
@@ -87,9 +90,17 @@ def test_saved_weights_load_with_their_optimizer(kind):
     assert {state["step"] for state in learn.opt.state_dict()["state"]} == {9}
 
 
-def test_former_modules_give_their_names_to_a_star_import():
-    names = {}
-    exec("from longdoc_fastai.demo import *; from longdoc_fastai.model import *", names)
-    assert {"load_addresses", "ChunkedClassifier", "evaluating"} <= set(names)
+def test_each_name_that_a_pickle_may_hold_is_found():
+    for module, homes in pickles._MOVED.items():
+        for name in " ".join(homes.values()).split():
+            assert callable(pickle.loads(f"c{module}\n{name.partition('=')[0]}\n.".encode()))
     with pytest.raises(ImportError):
-        exec("from longdoc_fastai.shards import no_such_name")
+        exec("from longdoc_fastai.shards import cached_shard")
+
+
+@pytest.mark.parametrize("write", ["save_pretrained", "export_onnx", "export"])
+def test_an_earlier_models_rare_wording_is_not_written_out_again(write):
+    learn = load_longdoc(SECOND / "blended-multi")
+    with pytest.raises(ValueError, match="Fit it again"):
+        getattr(learn, write)("copy")
+    assert not Path("copy").exists()

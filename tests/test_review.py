@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from targets import KINDS, noisy_df, trained
 
 from longdoc_fastai import Sections, load_learner, load_longdoc
-from longdoc_fastai.inference.review import confidence_cut
+from longdoc_fastai.predict.review import confidence_cut
 from longdoc_fastai.text.sentences import sentences_around
 
 TEST = noisy_df(300, seed=1)

@@ -18,7 +18,9 @@ from test_cli import longdoc, small
 
 from longdoc_fastai import ChunkedTextDataLoaders, load_longdoc, longdoc_learner
 from longdoc_fastai.cli import learners
-from longdoc_fastai.data.evidence import marks_of
+from longdoc_fastai.data.dataloaders import all_rows
+from longdoc_fastai.data.marked_rows import marks_of
+from longdoc_fastai.workflows.going_on import Recipe, training_data
 
 
 def as_a_user(*arguments, exit_code=0):
@@ -117,8 +119,8 @@ def test_other_formats_have_the_errors_and_the_passages_too(arch, suffix):
 
 def test_cross_validation_scores_each_row_once_by_a_model_without_it(arch, monkeypatch):
     noisy_df(40).drop(columns="is_valid").to_csv("data.csv")
-    seen, make = [], learners.Recipe.learner
-    monkeypatch.setattr(learners.Recipe, "learner", lambda self, dls: seen.append(dls) or make(self, dls))
+    seen, make = [], Recipe.learner
+    monkeypatch.setattr(Recipe, "learner", lambda self, dls: seen.append(dls) or make(self, dls))
     result = longdoc(
         "train", "data.csv", "--out", "model", *small(arch), "--epochs", 0, "--folds", 3, "--class-weights"
     )
@@ -179,7 +181,7 @@ def test_a_checked_table_still_loses_its_unreadable_files(arch):
     df.loc[3, ["label", "error"]] = None, "It is a scan."
     df.to_csv("checked.csv")
     with pytest.warns(UserWarning, match="has an error in"):
-        assert len(learners.all_rows(learners.training_data(Path("checked.csv"), arch=arch))[0]) == 23
+        assert len(all_rows(training_data(Path("checked.csv"), arch=arch))) == 23
 
 
 def test_marks_keep_their_label_when_going_on_with_fewer_labels(arch):
@@ -187,5 +189,5 @@ def test_marks_keep_their_label_when_going_on_with_fewer_labels(arch):
     longdoc_learner(ChunkedTextDataLoaders.from_df(df, arch=arch)).save_pretrained("model")
     fewer = df[df.label != "a"]
     fewer.assign(why=[{label: "red"} for label in fewer.label]).to_csv("more.csv")
-    dataset = learners.Recipe(Path("more.csv"), start=Path("model"), evidence_col="why").dls.train_ds
+    dataset = Recipe(Path("more.csv"), start=Path("model"), evidence_col="why").dls.train_ds
     assert [dataset.vocab[marks[0][0]] for marks in marks_of(dataset)] == dataset.items.label.tolist()

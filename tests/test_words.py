@@ -16,8 +16,8 @@ from processes import run_ranks
 from sklearn.linear_model import LogisticRegression
 
 from longdoc_fastai import BCEWithLogitsLossFlat, CrossEntropyLossFlat, RegressionBlock, load_learner, load_longdoc
-from longdoc_fastai.tune import word_fit
-from longdoc_fastai.words.ngrams import ngrams_of
+from longdoc_fastai.scoring import word_fit
+from longdoc_fastai.scoring.ngrams import ngrams_of
 
 KINDS = {
     "single": {},
@@ -29,7 +29,7 @@ KINDS = {
 
 @pytest.fixture(autouse=True)
 def short_warm_up(monkeypatch):
-    monkeypatch.setattr("longdoc_fastai.train.warm_up.warm_up_epochs", lambda *_: 2)
+    monkeypatch.setattr("longdoc_fastai.tune.warm_up.warm_up_epochs", lambda *_: 2)
 
 
 def needles(n_train=60, n_valid=20, seed=0):
@@ -72,7 +72,10 @@ def test_words_serve_every_target_and_are_stored_in_every_way(arch, kind):
 
 def test_the_scores_are_those_of_the_formula(arch):
     learn = tuned(arch, df=needles().assign(text=lambda df: df.text + " " + words(90)))
-    scorer, rows = learn.model.blend.words, np.array([random.Random(i).choices(range(4, 12), k=100) for i in range(3)])
+    scorer, rows = (
+        learn.model.blend.scorers["words"],
+        np.array([random.Random(i).choices(range(4, 12), k=100) for i in range(3)]),
+    )
     place = {bucket: i for i, bucket in enumerate(scorer.vocabulary)}
 
     def features(row, start=0, end=100):
@@ -94,7 +97,7 @@ def test_the_scores_are_those_of_the_formula(arch):
 
 def test_the_whole_view_is_logistic_regression_and_the_same_from_disk(arch, monkeypatch):
     learn = tuned(arch)
-    view, scorer, train = learn.model.blend.words.whole, learn.model.blend.words, needles()[:60]
+    view, scorer, train = learn.model.blend.scorers["words"].whole, learn.model.blend.scorers["words"], needles()[:60]
     rows = [learn.chunker.rows(learn.chunker.cut(text)) for text in train.text]
     counts = np.array([np.bincount(ngrams_of(r).among(scorer.vocabulary).features, None, len(view.idf)) for r in rows])
     x = np.where(counts, 1 + np.log(counts.clip(1)), 0) * view.idf
@@ -102,8 +105,8 @@ def test_the_whole_view_is_logistic_regression_and_the_same_from_disk(arch, monk
     reference = LogisticRegression(C=200, tol=1e-8, max_iter=1000).fit(x, train.label)  # two outputs halve the penalty
     found = [np.diff(scorer.scores(one)[1])[0] for one in rows]
     np.testing.assert_allclose(found, reference.decision_function(x), atol=0.1)
-    monkeypatch.setattr(word_fit, "MB", 0)
-    assert np.array_equal(tuned(arch).model.blend.words.whole.weights, view.weights)
+    monkeypatch.setattr(word_fit, "MOST_BYTES", 0)
+    assert np.array_equal(tuned(arch).model.blend.scorers["words"].whole.weights, view.weights)
 
 
 def test_without_words_the_encoder_trains_the_same_and_other_fits_add_none(arch):
@@ -122,7 +125,9 @@ def test_labels_that_can_only_be_learnt_by_heart_give_no_confidence(arch, n_vali
     df = make_df(90, n_valid).assign(text=[words(60, 200 + seed) for seed in range(90 + n_valid)])
     learn = tuned(arch, df=df)
     rows = [learn.chunker.rows(learn.chunker.cut(text)) for text in df.text[:90]]
-    assert [learn.target.labels[learn.model.blend.words.scores(one)[1].argmax()] for one in rows] == list(df.label[:90])
+    assert [learn.target.labels[learn.model.blend.scorers["words"].scores(one)[1].argmax()] for one in rows] == list(
+        df.label[:90]
+    )
     assert (learn.predict_df([words(60, 1000 + seed) for seed in range(50)]).p_red - 0.5).abs().mean() < 0.1
 
 
@@ -145,7 +150,7 @@ def test_an_explanation_is_the_change_in_the_blend(arch, n_chunks):
     found = learn.explain(" ".join(chunks), ("label", "red"))
     shown = [*found.chunks.index[:2], found.chunks.index[-1]]
     texts = [" ".join(chunks), *(" ".join(chunks[:i] + chunks[i + 1 :]) for i in shown)]
-    with patch("longdoc_fastai.inference.pipeline.is_unread", return_value=False):  # one chunk leaves an empty text
+    with patch("longdoc_fastai.predict.pipeline.is_unread", return_value=False):  # one chunk leaves an empty text
         table = learn.predict_df(texts)
     whole, *without = np.log(table.p_label_red / table.p_label_green)
     np.testing.assert_allclose(found.chunks.score[shown], whole - np.array(without), atol=2e-3)
@@ -154,7 +159,7 @@ def test_an_explanation_is_the_change_in_the_blend(arch, n_chunks):
 
 
 def test_ten_times_the_document_takes_no_more_memory_to_score(arch):
-    scorer, peaks = tuned(arch).model.blend.words, []
+    scorer, peaks = tuned(arch).model.blend.scorers["words"], []
     for n_chunks in (800, 8000):
         rows = np.random.default_rng(0).integers(4, 12, (n_chunks, 128), np.int32)
         tracemalloc.start()
@@ -168,9 +173,9 @@ def test_a_few_more_rows_do_not_cost_the_words_of_many(arch):
     tuned(arch).save_pretrained("model")
     more = pd.concat([make_df(10, 0).assign(text=[words(30, seed) for seed in range(10)]), needles(0, 20, seed=2)])
     learn = load_longdoc("model", more.reset_index(drop=True))
-    earlier = learn.model.blend.words
+    earlier = learn.model.blend.scorers["words"]
     learn.fine_tune(0)
-    assert learn.model.blend.words is earlier and learn.blend_report.accuracy.blend == 1
+    assert learn.model.blend.scorers["words"] is earlier and learn.blend_report.accuracy.blend == 1
 
 
 def test_a_loss_with_another_meaning_gets_no_blend(arch):

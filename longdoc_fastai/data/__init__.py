@@ -1,4 +1,4 @@
-"""fastai's side of the data: the block, the batch and `ChunkedTextDataLoaders`."""
+"""fastai's blocks and loaders."""
 
 from ..compat import import_fastai
 

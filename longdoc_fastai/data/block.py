@@ -9,6 +9,7 @@ __all__ = ['chunk_draw', 'ReadColumns', 'records_of', 'inputs_of', 'row_names', 
 # %% ../../nbs/data/01_block.ipynb #f18c3006
 import random
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar
 from functools import partial
@@ -33,7 +34,7 @@ from .batch import DecodedDocument, TensorChunks
 from ..model.devices import select_rank_gpu, send
 from ..model.encoders import DEFAULT_ARCH, EncoderChunker
 from ..text.chunks import PAD, Sections, check_texts, checked_texts, n_characters, report_dropped
-from ..text.token_cache import Corpus, Documents, as_keys, cache_folder, text_key, tokenize_corpus
+from ..text.token_cache import Documents, TokenStore, as_keys, cache_folder, text_key, tokenize_corpus
 from ..text.unread import check_read, how_read
 from ..utils.errors import MAX_CHARS, check_count, check_options
 from ..utils.progress import with_progress
@@ -44,6 +45,7 @@ class ReadColumns(Transform):
 
     tidy: Callable[[Any], Any] | None = None  # From what was read to a target as fastai wants it
     absent: Any = None  # The answer that no passage can show
+    with_noes: Sequence[Hashable] = ()  # The columns of flags in which a blank is unknown, since noes are spelt out
 
     def __init__(self, cols: Sequence[Hashable], as_list: bool = False) -> None:
         super().__init__()
@@ -104,6 +106,7 @@ def column_of(rows: TfmdLists) -> str:
 #: What `keep="random"` draws from. A loader sets it for each item, so that the draw is the same in any process.
 chunk_draw: ContextVar[str | None] = ContextVar("chunk_draw", default=None)
 _WORTH_CACHING = 1_000_000
+_OF_THE_DATA = ("_known", "_setup_documents", "marked")  # which no pickle holds
 
 
 def _positions(split: Any) -> Any:
@@ -122,11 +125,13 @@ class ChunkText(Transform):
         self._forget()
 
     def _forget(self) -> None:
-        self._known: WeakSet[Corpus] = WeakSet()
+        self._known: WeakSet[TokenStore] = WeakSet()
         self._setup_documents: Documents | None = None
+        #: By the key of a text: the label, first token and end of each passage that a person has marked in it.
+        self.marked: dict[bytes, set[tuple[Any, int, int]]] = defaultdict(set)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("_known", "_setup_documents")}
+        return {name: value for name, value in vars(self).items() if name not in _OF_THE_DATA}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)
@@ -143,7 +148,7 @@ class ChunkText(Transform):
             )
         self._setup_documents = self._tokenize(items)
         if len(items):
-            readings = self._readings(items, self._setup_documents)
+            readings = self.readings(items, self._setup_documents)
             self.chunker.reads_spelt_out = 50 * readings.count("spelt out") >= len(readings)
             check_read(self.chunker, readings, row_names(items), has_labels=True)
         if len(items) and len(items.splits) > 1:
@@ -165,7 +170,8 @@ class ChunkText(Transform):
     def _texts(self, rows: TfmdLists) -> Iterator[str | Sections]:
         return checked_texts(inputs_of(self, rows), row_names(rows), self.chunker.max_chars, column_of(rows))
 
-    def _readings(self, rows: TfmdLists, documents: Documents) -> list[str]:
+    def readings(self, rows: TfmdLists, documents: Documents) -> list[str]:
+        "`how_read` for each of `rows`, whose `documents` these are."
         return list(map(partial(how_read, self.chunker), documents, map(self.chunker.cleaned, self._texts(rows))))
 
     def tokenize(self, rows: TfmdLists, has_labels: bool = True) -> Documents:
@@ -173,7 +179,7 @@ class ChunkText(Transform):
         documents = self._tokenize(rows)
         were_set_up = self._setup_documents is not None and documents.corpus is self._setup_documents.corpus
         if not (has_labels and were_set_up):
-            check_read(self.chunker, self._readings(rows, documents), row_names(rows), has_labels)
+            check_read(self.chunker, self.readings(rows, documents), row_names(rows), has_labels)
         return documents
 
     def _tokenize(self, rows: TfmdLists) -> Documents:

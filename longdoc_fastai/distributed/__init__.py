@@ -1,7 +1,5 @@
-"""Several ranks that give the answer of one process, for any fastai learner. It knows nothing of text."""
+"""Several ranks; knows nothing of text."""
 
-from functools import partial
+from ..storage.pickles import moved_from
 
-from ..former import former_name
-
-__getattr__ = partial(former_name, __name__)  # this was once a module
+__getattr__ = moved_from(__name__)

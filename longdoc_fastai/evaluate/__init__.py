@@ -1,1 +1,1 @@
-"""Metrics, reports, explanations as pages, and memory sweeps."""
+"""Figures and pages."""

@@ -1,1 +1,1 @@
-"""Users' files in, and tables of predictions out. No torch."""
+"""Users' files in and out. No torch."""

@@ -53,7 +53,7 @@ def text_column(table: pd.DataFrame, text_col: Hashable | None, trained_on: Hash
 
 
 #: What a `get_x` may take, by the name under which a saved model notes it.
-ITEM_TYPES: dict[str, type] = {"text": str, "row": pd.Series, "path": Path}
+ITEM_TYPES: dict[str, type] = {"text": str, "row": pd.Series, "record": dict, "path": Path, "item": object}
 
 
 class OwnGetter(NamedTuple):
@@ -62,10 +62,15 @@ class OwnGetter(NamedTuple):
     function: Callable[[Any], Any]
     takes: type
 
+    def _applies_to(self, item: Any) -> bool:
+        return not isinstance(item, str | Sections) if self.takes is object else isinstance(item, self.takes)
+
     def applied_to(self, items: Any) -> pd.Series:
         "The text of each row or item. One of another type is left as it is."
-        each = (items.iloc[place] for place in range(len(items)))
-        texts = [self.function(item) if isinstance(item, self.takes) else item for item in each]
+        each: Iterable[Any] = (items.iloc[place] for place in range(len(items)))
+        if self.takes is dict and isinstance(items, pd.DataFrame):
+            each = items.to_dict("records")
+        texts = [self.function(item) if self._applies_to(item) else item for item in each]
         return pd.Series(texts, items.index, object)
 
 

@@ -225,7 +225,7 @@ def column_in(row: dict[Hashable, Any], column: Hashable, table: Table) -> Hasha
 
 def read_documents(table: Table) -> Iterator[tuple[int, str, dict[Hashable, Any]]]:
     "The number, the text and all the cells of each row of `table`."
-    empty, column, longest = [], None, 0
+    empty, full, column, longest = [], [], None, 0
     for number, row in read_rows(table):
         column = column_in(row, table.columns[0], table) if column is None else column
         if is_list(cell := row.get(column)) or isinstance(cell, dict | bytes):
@@ -236,11 +236,13 @@ def read_documents(table: Table) -> Iterator[tuple[int, str, dict[Hashable, Any]
         if len(text) > table.max_chars:
             raise too_long(f"The text in {name_rows([number])} of {table.path}", table.max_chars)
         longest = max(longest, len(text))
-        if longest <= MOST_CHARS and fills_a_cell(text):  # as in a CSV file that Excel has saved
-            raise cut_by_excel(f"{name_rows([number])} of {table.path}")
+        if fills_a_cell(text):
+            full.append(number)
         if is_missing(text):
             empty.append(number)
         yield number, text, row
+    if full and longest <= MOST_CHARS:  # as in a CSV file that Excel has saved
+        raise cut_by_excel(f"{name_rows(full)} of {table.path}")
     if empty:
         warnings.warn(f"{table.path} has {len(empty):,} empty text(s), in {name_rows(empty)}.", stacklevel=1)
 

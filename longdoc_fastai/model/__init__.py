@@ -1,7 +1,5 @@
-"""The encoder, the two passes, the heads and their memory, in plain PyTorch. No fastai."""
+"""The encoder, the two passes and the heads, in plain PyTorch. No fastai."""
 
-from functools import partial
+from ..storage.pickles import moved_from
 
-from ..former import former_name
-
-__getattr__ = partial(former_name, __name__)  # this was once a module
+__getattr__ = moved_from(__name__)

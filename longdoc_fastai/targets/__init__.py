@@ -1,7 +1,5 @@
-"""One class for each kind of target: labels in, answers out. No torch."""
+"""What is asked: labels in, answers out. Torch only in the last two."""
 
-from functools import partial
+from ..storage.pickles import moved_from
 
-from ..former import former_name
-
-__getattr__ = partial(former_name, __name__)  # this was once a module
+__getattr__ = moved_from(__name__)

@@ -17,6 +17,7 @@ import numpy as np
 from ..io.tables import as_text, is_list, is_missing
 from longdoc_fastai.targets.labels import (
     NumberFormat,
+    Spellings,
     as_answer,
     as_classes,
     as_flag,
@@ -45,6 +46,7 @@ class Target:
     label_delim: str | None = None
     absent: Any = None  # The answer that no passage can show
     choices: list[list[Any]] = field(default_factory=list)  # For several questions, the answers to each
+    with_noes: Sequence[Any] = ()  # The columns of flags in which a blank is unknown
 
     kind: ClassVar[str | None] = None  # Its name in a saved model
     transform: ClassVar[str] = ""  # The fastai transform by which a data set shows this kind
@@ -73,6 +75,11 @@ class Target:
     @property
     def absent_outputs(self) -> tuple[int, ...]:
         return tuple(i for i, label in enumerate(self.labels) if self._is_absent(label))
+
+    @property
+    def present_outputs(self) -> np.ndarray:
+        "`[outputs]`: 0 for the absent ones, and 1 for the others."
+        return np.isin(np.arange(self.n_out), self.absent_outputs, invert=True).astype(np.float32)
 
     def _is_absent(self, answer: Any) -> bool:
         return self.absent is not None and as_text(answer) == as_text(self.absent)  # the command line gives a text
@@ -177,11 +184,12 @@ class Target:
     def covers(self, other: "Target") -> bool:
         "Whether this is the task of `other`, perhaps with more labels."
         own, others = saved_target(self.saved()), saved_target(other.saved())
-        return (
-            own.kind == others.kind
-            and set(own.columns) >= set(others.columns)
-            and set(own.labels) >= set(others.labels)
-        )
+        return own.kind == others.kind and set(own.columns) >= set(others.columns) and not own.lacks(others.labels)
+
+    def lacks(self, labels: Sequence[Any]) -> list[Any]:
+        "Those of `labels` that this target has in no spelling."
+        own, spelt = set(self.labels), Spellings(vocab=self.labels)
+        return [label for label in labels if spelt(label) not in own]
 
     def examples(self) -> dict[str, Any]:
         "For each column of answers in a table of predictions, a value of the right type."
@@ -198,6 +206,7 @@ class Target:
         labels, choices = list(map(_for_json, self.labels)), [list(map(_for_json, some)) for some in self.choices]
         columns = [name for name in self.columns if isinstance(name, str | int)]
         changed = {"labels": labels or None, "columns": columns, "choices": choices, "absent": _for_json(self.absent)}
+        changed["with_noes"] = [name for name in columns if name in self.with_noes]
         return {"kind": self.kind} | vars(self) | changed
 
     def check_known(self, per_row: Sequence[Any], rows: Sequence[Any], column: str, is_training: bool) -> None:
@@ -228,7 +237,7 @@ def plain_words(name: Any) -> str:
 def saved_target(settings: Mapping[str, Any]) -> Target:
     "The target whose `saved` gave `settings`."
     labels, columns = settings["labels"] or [], settings["columns"] or ["label"]
-    newer = {name: settings[name] for name in ("absent", "choices") if name in settings}
+    newer = {name: settings[name] for name in ("absent", "choices", "with_noes") if name in settings}
     kind = KINDS[settings["kind"]]
     return kind(settings["n_out"], labels, settings["add_na"], columns, settings["label_delim"], **newer)
 

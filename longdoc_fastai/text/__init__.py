@@ -1,1 +1,1 @@
-"""From a text to its tokens and chunks, and the token cache. No torch."""
+"""Text to tokens to chunks. No torch."""

@@ -19,16 +19,22 @@ from .tokens import DocumentTokenizer
 from ..utils.errors import name_rows
 
 # %% ../../nbs/text/06_unread.ipynb #76bf7aa6
-_FILE_NAME = re.compile(
-    r"\s*[^\n]{0,300}\S\.(txt|text|md|html?|xml|json|pdf|docx?|rtf|odt|eml|msg|tiff?|png|jpe?g)(\.gz)?\s*",
-    re.IGNORECASE,
-)
+_SUFFIXES = "txt|text|md|html?|xml|json|pdf|docx?|rtf|odt|eml|msg|tiff?|png|jpe?g|xlsx?|csv|pptx?"
+_FILE_NAME = re.compile(rf"[^\n]{{0,300}}\S\.({_SUFFIXES})(\.gz)?", re.IGNORECASE)
+_PATH_START = re.compile(r"[A-Za-z]:[\\/]|[~.]*[\\/]|\S+[\\/]")
+
+
 _SYLLABLES = re.compile(r"[\u2e80-\ud7af]")
 
 
 def _is_file_name(text: Sections) -> bool:
-    first = text.texts[0]
-    return len(text.texts) == 1 and len(first) < 320 and len(first.split()) <= 10 and bool(_FILE_NAME.fullmatch(first))
+    "A sentence may end in a file's name too. It is told by its length, or by its many words in small letters."
+    if len(text.texts) > 1 or len(text.texts[0]) > 320:
+        return False
+    name = text.texts[0].strip()
+    words = name.split()
+    is_sentence = len(words) > 10 or sum(word.isalpha() and word.islower() for word in words) >= 4
+    return bool(_FILE_NAME.fullmatch(name)) and (bool(_PATH_START.match(name)) or not is_sentence)
 
 
 def _is_mostly_unknown(tokenizer: DocumentTokenizer, ids: np.ndarray, text: str, n_letters: int) -> bool:
@@ -42,11 +48,20 @@ def _is_mostly_unknown(tokenizer: DocumentTokenizer, ids: np.ndarray, text: str,
     return bool(2 * lengths[ids == tokenizer.unknown].sum() > lengths.sum())
 
 
-def _is_spelt_out(ids: np.ndarray, text: str, n_letters: int) -> bool:
-    if text.isascii() or n_letters < 20 or len(ids) < 0.85 * n_letters:
+def _is_spelt_out(tokenizer: DocumentTokenizer, text: str) -> bool:
+    "Whether most letters are in words of another script, and those take about a token for each letter."
+    if text.isascii():
         return False
-    n_foreign = len(text) - len(text.encode("ascii", "ignore"))
-    return 2 * n_foreign > n_letters and len(ids) >= 0.85 * (n_letters + len(_SYLLABLES.findall(text)) / 2)
+    sample = text if len(text) < 20_000 else " ".join(text[i : i + 1000] for i in range(0, len(text), len(text) // 20))
+    words = re.findall(r"[^\W\d_]+", sample)
+    foreign = [word for word in words if 2 * len(word.encode("ascii", "ignore")) < len(word)]
+    n_letters = sum(map(len, foreign))
+    if n_letters < 20 or 2 * n_letters <= sum(map(len, words)):
+        return False
+    found = tokenizer.encode(" ".join(foreign))[0]
+    # A syllable is a word's worth in some scripts, so there only its parts, or the unknown token, tell.
+    n_spelt = len(found) + 2 * np.count_nonzero(found == tokenizer.unknown)
+    return bool(n_spelt >= 0.85 * (n_letters + len(_SYLLABLES.findall(sample)) / 2))
 
 
 def how_read(chunker: Chunker, document: Document, cleaned: Sections) -> str:
@@ -59,7 +74,7 @@ def how_read(chunker: Chunker, document: Document, cleaned: Sections) -> str:
     n_letters = len(text) - sum(map(text.count, " \t\r\n\f\xa0"))
     if _is_mostly_unknown(chunker.tokenizer, document.ids, text, n_letters):
         return "unknown"
-    return "spelt out" if _is_spelt_out(document.ids, text, n_letters) else "well"
+    return "spelt out" if _is_spelt_out(chunker.tokenizer, text) else "well"
 
 # %% ../../nbs/text/06_unread.ipynb #6f59ce74
 class Unread(ValueError):

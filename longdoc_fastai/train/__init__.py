@@ -1,1 +1,1 @@
-"""The optimizer, the step, the warm-up of `fine_tune`, planning and resuming."""
+"""What a fit adds to fastai's loop."""

@@ -12,14 +12,16 @@ from typing import Any
 import numpy as np
 import torch
 from fastai.callback.core import Callback
-from fastai.learner import Learner
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
-from ..data.block import documents_of
-from ..data.evidence import marks_of, overlaps
+from ..corpus.documents import Corpus
+from ..corpus.marks import overlaps
+from ..data.as_corpus import corpus_of
 from ..distributed.equalize import ShardedDL
+from ..model.chunk_pools import hide_padding
 from ..model.devices import on_host, send
-from ..model.heads import LogSumExpHead, hide_padding
+from ..model.heads import LogSumExpHead
 from ..model.vector_cache import chunk_key
 from ..text.chunks import PAD, Document
 
@@ -35,13 +37,14 @@ def marks_loss(head: nn.Module, vectors: Tensor, mask: Tensor, marked: Tensor) -
 
 # %% ../../nbs/train/07_marks.ipynb #7b1d649d
 class MarkedChunks:
-    "The outputs for which each chunk of a learner's training documents is marked."
+    "The outputs for which each chunk of the training documents is marked."
 
-    def __init__(self, learn: Learner) -> None:
-        self.target, self.outputs = learn.target, defaultdict(set)
-        for document, marks in zip(documents_of(learn.dls.train), marks_of(learn.dls.train_ds), strict=False):
+    def __init__(self, corpus: Corpus) -> None:
+        self.target = corpus.target
+        self.outputs: dict[bytes, set[int]] = defaultdict(set)
+        for document, marks in zip(corpus.train.documents, corpus.train.marks, strict=False):
             for chunk, output in overlaps(document.spans, marks):
-                row = learn.chunker.rows(Document(document.ids, document.spans[chunk, None]))[0]
+                row = corpus.chunker.rows(Document(document.ids, document.spans[chunk, None]))[0]
                 self.outputs[chunk_key(row)].add(output)
 
     def in_document(self, rows: np.ndarray, encoded: np.ndarray) -> np.ndarray:
@@ -56,36 +59,48 @@ class MarkedChunks:
         "Of one document's marks, so that a mark counts as much as a label does in the mean loss."
         return 1 / (len(self.target.groups) or self.target.n_out)
 
-
+# %% ../../nbs/train/07_marks.ipynb #6a486670
 class LearnFromMarks(Callback):
     "Adds the loss of the marked passages to the gradient. The loss that is shown stays that of the labels."
 
     order, run_valid = -6, False  # before gradient accumulation scales the loss
     _marks: MarkedChunks | None = None
+    _hook: RemovableHandle | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         return LearnFromMarks, (), {"learn": self.learn}
 
     def before_fit(self) -> None:
-        self._marks = MarkedChunks(self.learn) if self.learn.is_fitting else None
-        self._model = self.learn.model  # during a batch it may be wrapped
+        self._marks = MarkedChunks(corpus_of(self.learn.dls)) if self.learn.is_fitting else None
+        self._head = self.learn.model.head  # during a batch the model may be wrapped
 
     def before_batch(self) -> None:
+        self.stop_listening()
         if self._marks:
             x, y = (on_host(part).as_subclass(Tensor).numpy() for part in (self.learn.xb[0], self.learn.yb[0]))
             self._marked = torch.from_numpy(np.stack(list(map(self._marks.in_document, x, y))))
-            self._model.pooled = []
+            self._hook = self._head.register_forward_pre_hook(self._note_inputs)
+
+    def _note_inputs(self, _head: nn.Module, inputs: tuple[Tensor, Tensor]) -> None:
+        self._inputs: tuple[Tensor, Tensor] | None = inputs
+
+    def stop_listening(self) -> None:
+        "Take the hook off. An error in the forward pass leaves that to the learner."
+        if self._hook:
+            self._hook.remove()
+        self._hook = self._inputs = None
 
     def after_loss(self) -> None:
-        pooled, self._model.pooled = self._model.pooled, None
-        if not pooled or not self._marks or not self._marked.any():
+        inputs = self._inputs
+        self.stop_listening()
+        if not inputs or not self._marks or not self._marked.any():
             return
-        (vectors, mask), dl, share = pooled[-1], self.learn.dl, 1 / len(self._marked)
+        (vectors, mask), dl, share = inputs, self.learn.dl, 1 / len(self._marked)
         if isinstance(dl, ShardedDL) and dl.n_shares > 1:  # the ranks' gradients are averaged
             share = dl.ranks.world / dl.step.deal.n_rows
         with torch.autocast(vectors.device.type, enabled=False):
-            loss = marks_loss(self._model.head, vectors, mask, send(self._marked, vectors.device))
+            loss = marks_loss(self._head, vectors, mask, send(self._marked, vectors.device))
         self.learn.loss_grad = self.learn.loss_grad + loss * share * self._marks.weight
 
     def after_cancel_batch(self) -> None:
-        self._model.pooled = None
+        self.stop_listening()

@@ -20,6 +20,7 @@ import torch
 from fastai.callback.core import Callback, CancelFitException
 from fastai.callback.schedule import LRFinder
 
+from .encoder_learner import EncoderLearner
 from longdoc_fastai.train.run_state import (
     differences,
     fit_settings,
@@ -104,7 +105,7 @@ class ResumeCallback(Callback):
         return self.learn.path / self.learn.model_dir / self.fname
 
     def before_fit(self) -> None:
-        if not isinstance(self.learn, RecoveringLearner):
+        if not isinstance(self.learn, EncoderLearner):
             raise TypeError("ResumeCallback needs a learner from longdoc_learner.")
         self._is_active = False
         if not self.learn.is_fitting or self.learn.find_cb(LRFinder):

@@ -1,1 +1,1 @@
-"""What `fine_tune` does around its fits: the word scorer, the blend, and keeping the better model."""
+"""What `fine_tune` does around its fits."""

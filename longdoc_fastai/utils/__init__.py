@@ -1,1 +1,1 @@
-"""Early errors, whole-file writes and progress bars. No torch."""
+"""Small tools. No torch."""

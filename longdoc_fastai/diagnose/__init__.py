@@ -1,0 +1,1 @@
+"""What a fit will cost, and on which machine."""

@@ -1,1 +1,0 @@
-"""From a text to its answer and evidence, and the saved folder. Only its back end imports torch."""

@@ -1,0 +1,1 @@
+"""`Predictor`: from a text to its answer, passages and flags. No torch."""

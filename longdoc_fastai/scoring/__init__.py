@@ -1,0 +1,1 @@
+"""The scorers beside the encoder, and the blend. Torch only to fit."""

@@ -1,0 +1,1 @@
+"""The saved folder, the ONNX folder and their migrations. No torch."""

@@ -1,1 +1,0 @@
-"""The word scorer: n-grams of token ids, their scores, and the blend with the encoder's. No torch."""

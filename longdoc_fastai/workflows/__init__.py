@@ -1,0 +1,1 @@
+"""Whole jobs, for Python and the command line alike."""
