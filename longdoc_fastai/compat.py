@@ -41,7 +41,7 @@ def check_versions(versions: Mapping[str, str] | None = None) -> None:
         # A vendor's build, such as 2.8.0a0+nv25, counts as the release that it leads to.
         if found and Version(found).base_version not in required.specifier:
             faults.append(f"{required.name} {found}")
-            remedies.append(f'"{required}"' + " torchvision" * (required.name == "torch"))
+            remedies.append(f'"{required}" torchvision' if required.name == "torch" else f'"{required}"')
     if faults:
         raise ImportError(
             f"longdoc_fastai does not work with {' and '.join(faults)}. Run: pip install {' '.join(remedies)}"
@@ -80,7 +80,7 @@ def let_gloo_finish() -> None:
     if torch.__version__ < "2.11":
         time.sleep(0.2)
 
-
+# %% ../nbs/00_compat.ipynb #2497a7e1
 @contextmanager
 def full_precision() -> Iterator[None]:
     "Within this block fp32 is not rounded to TF32 or bf16, whichever of PyTorch's two interfaces had allowed that."

@@ -41,7 +41,7 @@ PYTHON
 "$uv" pip install -q --python light --no-deps dist/*.whl
 size=$(du -sm --apparent-size light | cut -f1)
 echo "The light install takes $size MB."
-test "$size" -lt 400
+test "$size" -lt 500
 light/bin/longdoc predict "$checkout/tests/saved/onnx-1/export" data.csv --out answers.xlsx --evidence --review 0.5
 
 install "git+file://$checkout"

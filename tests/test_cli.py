@@ -157,7 +157,7 @@ def test_a_failed_prediction_leaves_the_earlier_file(model):
     Path("new.csv").write_text("id,text\n" + "1,red\n" * 300 + '2,"red\n')
     assert "line 302" in longdoc("predict", model, "new.csv", "--out", "out.csv", "--overwrite", fails=True).stderr
     assert Path("out.csv").read_text() == "earlier" and sorted(os.listdir())[1:] == ["new.csv", "out.csv"]
-    assert len(list(Path().glob("longdoc-unfinished-*"))) == 1
+    assert len(list(Path().glob(".longdoc-unfinished-*"))) == 1
 
 
 def test_a_model_trained_without_a_header_reads_the_right_column(arch):

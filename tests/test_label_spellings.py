@@ -16,6 +16,7 @@ from longdoc_fastai import (
     ChunkedTextDataLoaders,
     ColReader,
     DataBlock,
+    LongDocClassifier,
     MicroF1,
     load_longdoc,
     longdoc_learner,
@@ -107,3 +108,17 @@ def test_a_half_filled_column_is_learnt_from_what_is_filled(arch):
     learn = make_quick_learner(arch, df, {"label_col": CUES, "bs": 30})
     learn.fine_tune(0)
     assert learn.evaluate(noisy_df(200, seed=1)).per_label.recall["red"] > 0.8
+
+
+def test_a_model_remembers_that_its_blanks_are_unknown(arch):
+    df = half_filled(90)
+    learn = make_quick_learner(arch, df, {"label_col": CUES, "bs": 30})
+    learn.save_pretrained("model")
+    for one in (learn, load_longdoc("model")):
+        evaluation = one.evaluate(df[60:].assign(red=None))
+        assert (evaluation.true[:, 0] == -1).all() and (evaluation.true[:, 1:] >= 0).all()
+
+
+def test_the_estimator_refuses_two_spellings_of_a_class(arch):
+    with pytest.raises(ValueError, match="differ only in letter case"):
+        LongDocClassifier(arch).fit(make_df().text[:4], ["Yes", "no", "yes", "no"])

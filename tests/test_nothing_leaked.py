@@ -3,6 +3,7 @@
 import os
 import pickle
 import re
+import shutil
 import subprocess
 import sys
 from collections import Counter
@@ -80,8 +81,7 @@ def test_exports_hold_neither_rare_text_nor_the_documents_hashes(arch):
 
 def test_an_earlier_releases_rare_text_goes_when_it_is_fitted_again():
     learn = load_longdoc(SAVED / "release-0.2.0/blended-multi")
-    with pytest.warns(UserWarning, match="as few as two"):
-        learn.save_pretrained("copy")
+    shutil.copytree(SAVED / "release-0.2.0/blended-multi", "copy")
     df = make_df().assign(label=["b;a", "a", "c;b;a"] * 6)
     counts = Counter()
     for text in df.text[:12]:

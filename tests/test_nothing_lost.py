@@ -19,6 +19,7 @@ from targets import KINDS, noisy_df, trained
 from test_cli import MODULE, longdoc, small
 
 from longdoc_fastai import load_longdoc
+from longdoc_fastai.cli.kept_answers import keeping_answers
 from longdoc_fastai.predict.pipeline import DocumentPipeline
 
 
@@ -174,3 +175,12 @@ def test_parquet_is_written_though_the_first_files_are_unreadable(arch, kind):
     longdoc("predict", "model", "in", "--out", "out.parquet", "--evidence", *review, fails=True)
     table = pd.read_parquet("out.parquet")
     assert table.error.isna().tolist() == table.iloc[:, 1].notna().tolist() == [False] * 260 + [True]
+
+
+def test_runs_that_overlap_keep_their_answers_apart():
+    with keeping_answers(Path("kept.sqlite")) as first:
+        with keeping_answers(Path("kept.sqlite")) as second:
+            second.add({b"a": 2})
+        first.add({b"a": 1})
+        assert first.get(b"a") == 1
+    assert not list(Path().glob("kept*"))

@@ -83,3 +83,37 @@ def test_a_text_that_excel_has_cut_is_refused(arch, name):
         make_learner(arch).predict_df(df)
     df.loc[2, "text"] = words(20_000)  # so this table has not been through Excel
     assert len(make_dls(arch, df).train_ds) == 12
+
+
+@pytest.mark.filterwarnings("ignore:.*cannot be read")
+def test_figures_and_a_few_latin_words_do_not_make_a_foreign_text_read(learn):
+    lease = (
+        "Договор аренды № 125/2024 от 15.03.2024. Плата 150000 рублей ежемесячно. ИНН 7701234567, счет 40702810900. "
+    )
+    note = "Пациент принимает metformin и lisinopril два раза в день, жалоб нет. "
+    japanese = "借主は毎月末日までに翌月分の賃料を貸主の指定する銀行口座に振り込む方法により支払うものとする。"
+    quoting = "The tenant, ООО Ромашка и партнеры по аренде, pays the rent on the first day of every month."
+    table = learn.predict_df([lease * 10, note * 400, japanese, quoting])
+    assert table.error.notna().tolist() == [True, True, True, False]
+
+
+@pytest.mark.filterwarnings("ignore:.*cannot be read")
+def test_a_sentence_may_end_in_a_files_name(learn):
+    sentences = ["Please review and sign the attached lease.pdf", "Tenant portal is down, error 500 on /login.html"]
+    names = ["report.xlsx", r"C:\docs\a.pptx", "/data/all of the many old and new leases that we have had so far/a.pdf"]
+    assert learn.predict_df(sentences + names).error.notna().tolist() == [False] * 2 + [True] * 3
+
+
+@pytest.mark.filterwarnings("ignore:.*is empty")
+def test_an_evaluation_scores_no_unread_document(learn):
+    df = make_df()[:10]
+    evaluation = learn.evaluate(df.assign(text=["", " ", *df.text[2:]]))
+    assert evaluation.documents == list(range(2, 10)) and "2 other document(s) cannot be read" in repr(evaluation)
+
+
+def test_a_file_of_the_length_of_a_full_cell_is_whole(arch):
+    df = make_df().assign(file=[f"{i}.txt" for i in range(18)])
+    for name, text in zip(df.file, [("w1 " * 11_000)[:32_766] + ".", *df.text[1:]], strict=True):
+        Path("in").mkdir(exist_ok=True), Path("in", name).write_text(text)
+    dls = ChunkedTextDataLoaders.from_files(df.drop(columns="text"), "in", arch=arch)
+    assert len(dls.train_ds.items.text["0.txt"]) == 32_767

@@ -74,3 +74,19 @@ def test_a_loss_that_answers_in_its_own_way_is_asked_for(arch):
     with pytest.raises(ValueError, match="loss_func=Cooled"):
         load_longdoc("model")
     assert load_longdoc("model", loss_func=Cooled()).predict_df("red").equals(learn.predict_df("red"))
+
+
+def test_a_get_x_of_dicts_is_applied_and_asked_for(arch):
+    pytest.importorskip("onnxscript")
+
+    def second_half(record):
+        return record["text"].split("|")[1]
+
+    records = [{"text": f"blue blue | red {words(9, seed)}"} for seed in range(12)]
+    learn = learner_with(arch, records, second_half)
+    expected = learn.predict_df(list(map(second_half, records)))
+    learn.save_pretrained("model"), learn.export_onnx("export")
+    with pytest.raises(ValueError, match="get_x=second_half"):
+        load_longdoc("model")
+    for one in (learn, load_longdoc("model", get_x=second_half), Predictor("export", get_x=second_half)):
+        pd.testing.assert_frame_equal(one.predict_df(records), expected, atol=1e-5)

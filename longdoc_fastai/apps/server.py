@@ -156,7 +156,7 @@ def _on_disk(files: list[UploadFile]) -> Iterator[list[Path]]:
             paths.append(path)
         yield paths
 
-
+# %% ../../nbs/apps/01_server.ipynb #04c3d718
 def make_app(predictor: Predictor, limits: Limits, hosts: Collection[str] = ()) -> FastAPI:
     "The ASGI application, which also answers to the names in `hosts`."
     app = FastAPI(title="longdoc", summary="Answers and evidence for long documents.", redoc_url=None)

@@ -231,7 +231,7 @@ def evaluate(**options: Any) -> object:
     evaluation = _module("cli.inspecting").evaluate(**options)
     return f"{evaluation!r}\n\n{evaluation.per_label.round(3).to_string()}"
 
-
+# %% ../../nbs/cli/07_app.ipynb #6dacc39f
 @_command
 @click.argument("source", type=_EXISTING)
 @_options(_table, _learner, _reading)

@@ -160,7 +160,7 @@ class _Job:
                 write([self.passages_in(pd.RangeIndex(self.n_done))], file)
             print(f"The passages are in {_passages_file(out)}.")
 
-
+# %% ../../nbs/cli/03_predicting.ipynb #8624b89f
 def _is_workbook(out: Path) -> bool:
     return out.suffix.lower() == ".xlsx"
 

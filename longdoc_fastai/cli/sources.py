@@ -105,10 +105,12 @@ def _files(source: Path, max_chars: int, as_paths: bool, encoding: str | None = 
 
 
 def _rows(table: Table, id_col: Hashable | None) -> Iterator[dict[Hashable, Any]]:
-    names = None
+    names: list[Hashable] | None = None
     for _, text, row in read_documents(table):
         if names is None:
-            names = [column_in(row, id_col, table)] if id_col is not None else ["id"] * ("id" in row)
+            names = ["id"] if "id" in row else []
+            if id_col is not None:
+                names = [column_in(row, id_col, table)]
             if names and names[0] not in row:
                 raise ValueError(f"{table.path} has no column {id_col!r}, only {list(row)[:20]}. Check --id-col.")
         if not names and "id" in row:

@@ -212,7 +212,7 @@ class GlobalBatch(Callback):
             value = apply(_join_streams, value, dl)
         return to_detach(value, cpu, gather=False)
 
-
+# %% ../../nbs/distributed/04_callbacks.ipynb #3adec253
 def _gather(value: Any, dl: ShardedDL) -> Any:
     def gather(rows: Any) -> Any:
         if not isinstance(rows, Tensor):

@@ -144,7 +144,7 @@ class ShardedDL(DistributedDL):
         "The current batch as one process would have it."
         return self.dl.after_batch(to_device(self._load(self.step.items), self.device))
 
-
+# %% ../../nbs/distributed/03_equalize.ipynb #df0e54bd
 def as_fastai_loader(dl: Any) -> DataLoader:
     "`dl`, or a fastai loader that makes the same batches as the PyTorch loader `dl`."
     if isinstance(dl, DataLoader):

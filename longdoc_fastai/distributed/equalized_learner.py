@@ -91,7 +91,7 @@ class _OwnSmoothLoss(AvgSmoothLoss):
         self.count += 1
         self.val = torch.lerp(to_detach(learn.loss.mean(), gather=False), self.val, self.beta)
 
-
+# %% ../../nbs/distributed/05_equalized_learner.ipynb #f2965231
 class EqualizedLearner(Learner):
     "A `Learner` that gives, on any number of ranks, the answer of one process."
 

@@ -140,7 +140,8 @@ class Explanation:
 
 def _start_of(text: str, size: int = 160) -> str:
     line = " ".join(text.split())
-    return "".join(letter if letter.isprintable() else "\ufffd" for letter in line[:size]) + "…" * (len(line) > size)
+    shown = "".join(letter if letter.isprintable() else "\ufffd" for letter in line[:size])
+    return f"{shown}…" if len(line) > size else shown
 
 # %% ../../nbs/evaluate/04_explanation.ipynb #7c0264fd
 def _output_of(label: Any, names: list[Any], by_position: bool) -> int:

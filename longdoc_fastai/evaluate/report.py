@@ -16,8 +16,7 @@ import numpy as np
 import pandas as pd
 
 from .pages import render, save_page
-from .scores import Scores, calibration_table, constant_answers
-from ..predict.review import are_right
+from .scores import Scores, calibration_table
 from ..targets.kinds import Target
 
 # %% ../../nbs/evaluate/02_report.ipynb #38649702
@@ -30,7 +29,7 @@ def _number_errors(target: Target, given: np.ndarray, true: np.ndarray) -> tuple
 def _wrong_answers(
     target: Target, given: np.ndarray, true: np.ndarray, outputs: np.ndarray
 ) -> tuple[np.ndarray, dict[str, Any]]:
-    right, known = are_right(target, given, true)
+    right, known = target.are_right(given, true)
     rows, places = (known & ~right).nonzero()
     columns: dict[str, Any] = {}
     if target.has_threshold:
@@ -92,12 +91,9 @@ class Evaluation:
     @cached_property
     def calibration(self) -> pd.DataFrame | None:
         "How often the answers of each confidence are right; for several labels, how often such a label is there."
-        if self.target.has_threshold:
-            return calibration_table(self.outputs[self.true >= 0], self.true[self.true >= 0])
-        if not self.target.groups:
+        if not self.target.labels:
             return None
-        right, known = are_right(self.target, self.given, self.true)
-        return calibration_table(self.target.confidences(self.outputs, self.given)[known], right[known])
+        return calibration_table(*self.target.claims(self.outputs, self.given, self.true))
 
     @cached_property
     def summary(self) -> pd.Series:
@@ -115,8 +111,9 @@ class Evaluation:
     @cached_property
     def comparison(self) -> pd.DataFrame:
         "Each metric with its 95% interval, beside that of the word scorer alone and of a constant answer."
+        constant = np.tile(self.target.constant_answers(self.true), (len(self.true), 1))
         rivals = {} if self.given_by_words is None else {"words alone": self.given_by_words}
-        rivals["commonest label" if self.target.labels else "the mean"] = constant_answers(self.target, self.true)
+        rivals["commonest label" if self.target.labels else "the mean"] = constant
         others = {name: Scores(self.target, given, self.true).summary() for name, given in rivals.items()}
         return pd.concat(
             [self._figures.summary().rename("model"), self._figures.intervals(), pd.DataFrame(others)], axis=1

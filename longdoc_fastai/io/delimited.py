@@ -196,7 +196,7 @@ def delimited_rows(table: Table) -> Iterator[tuple[int, dict[Hashable, Any]]]:
     yield from _named(rows, header, names, _MergedRows(table, delimiter, len(names), _label_place(table, names)))
     warn_of_gaps(gaps, table)
 
-
+# %% ../../nbs/io/07_delimited.ipynb #6b51b6af
 def _label_place(table: Table, names: list[Hashable]) -> int | None:
     with suppress(IndexError, ValueError):
         label = table.columns[1]

@@ -82,7 +82,8 @@ def read_each(paths: Sequence[Path], isolated: bool = False, **options: Any) -> 
 # %% ../../nbs/io/04_many_documents.ipynb #a52a4778
 def listed(lines: Sequence[Any], most: int = 100) -> str:
     "`lines`, each on its own, for a message."
-    return "".join(f"\n- {line}" for line in lines[:most]) + f"\n- and {len(lines) - most:,} more" * (len(lines) > most)
+    shown = lines if len(lines) <= most else [*lines[:most], f"and {len(lines) - most:,} more"]
+    return "".join(f"\n- {line}" for line in shown)
 
 
 def report_faults(faults: Sequence[Any], skip_bad: bool) -> None:

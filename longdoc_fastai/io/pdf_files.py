@@ -48,8 +48,10 @@ def _read_pages(pdf: Any, path: Path, max_chars: int, allow_scans: bool) -> list
             texts.append(text := re.sub(r"\r\n?|\f", "\n", letters.get_text_range()).replace("\ufffe", "-"))
             if (n_letters := len("".join(text.split()))) < 100:
                 share = _share_of_pictures(page)
-                scans += [number] * (not n_letters and share > 0.25)
-                stamped += [number] * (n_letters > 0 and share > 0.8)
+                if not n_letters and share > 0.25:
+                    scans.append(number)
+                elif share > 0.8:
+                    stamped.append(number)
     if not any(text.strip() for number, text in enumerate(texts, start=1) if number not in stamped):
         raise ValueError(f"{path} has no text to read, as a scan has none. {_OCR}.")
     unread = sorted(scans + stamped)

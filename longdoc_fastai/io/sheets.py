@@ -50,7 +50,7 @@ def _cell(sheet: Any, value: Any, is_share: bool = False) -> Any:
     cell.quotePrefix = text.lstrip().startswith(tuple("=+-@#0123456789"))
     return cell
 
-
+# %% ../../nbs/io/11_sheets.ipynb #dbd3c53a
 def _width(name: str, column: pd.Series) -> float:
     is_number = pd.api.types.is_numeric_dtype(column)
     longest = 7 if is_number else max((len(str(cell)) for cell in column.dropna()), default=0)

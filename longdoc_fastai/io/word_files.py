@@ -62,17 +62,18 @@ class _Reader:
         elif name == "tc":
             yield self._inside(element).strip("\n").replace("\n\n", "\n") + "\t"
         else:
-            yield "\n\n" * (name == "txbxContent") + _CHARACTERS.get(name, "") + self._inside(element)
+            opening = "\n\n" if name == "txbxContent" else _CHARACTERS.get(name, "")
+            yield opening + self._inside(element)
 
     def _paragraph(self, element: Any) -> Iterator[str]:
         text = (self._new_page() if _is_on(element, "pPr/pageBreakBefore") else "") + self._inside(element)
-        yield text + "\n\n" * bool(text.strip())
+        yield f"{text}\n\n" if text.strip() else text
         due, self.due = self.due, []
         yield self._inside(due)
         if element.find(f"{_W}pPr/{_W}sectPr") is not None and _next_section_starts_a_page(element):
             yield self._new_page()
 
-
+# %% ../../nbs/io/02_word_files.ipynb #7ca6e59c
 def _next_section_starts_a_page(paragraph: Any) -> bool:
     for section in paragraph.xpath("following::*[local-name()='sectPr'][1]"):
         kind = section.find(f"{_W}type")

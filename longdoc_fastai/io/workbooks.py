@@ -53,7 +53,7 @@ def check_not_cut_by_excel(texts: pd.Series) -> None:
     if full:
         raise cut_by_excel(name_rows(full))
 
-
+# %% ../../nbs/io/08_workbooks.ipynb #eb30a388
 def _has_huge_text(path: Path, most: int) -> bool:
     with zipfile.ZipFile(path) as archive:
         for part in archive.infolist():
@@ -152,7 +152,7 @@ def _check_cells(row: dict[Hashable, Any], where: str, table: Table) -> None:
         if is_error_value(cell) and place == 0:
             row[name] = ""
 
-
+# %% ../../nbs/io/08_workbooks.ipynb #7f205969
 def is_error_value(cell: Any) -> bool:
     "Whether `cell` is what a spreadsheet shows for a failed formula, such as #N/A."
     return isinstance(cell, str) and cell.strip() in ERROR_CODES

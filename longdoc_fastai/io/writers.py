@@ -52,7 +52,8 @@ def _encoded(text: str) -> bytes:
 def write_csv(tables: Iterable[pd.DataFrame], file: BinaryIO, delimiter: str = ",") -> None:
     "Write `tables` under one header. Several labels are joined by semicolons."
     for number, table in enumerate(tables):
-        rows, text = [list(table.columns)] * (number == 0) + list(plain_rows(table)), io.StringIO()
+        header = [list(table.columns)] if number == 0 else []
+        rows, text = [*header, *plain_rows(table)], io.StringIO()
         csv.writer(text, delimiter=delimiter).writerows(map(_csv_cell, row) for row in rows)
         file.write(_encoded(text.getvalue()))
         file.flush()

@@ -56,7 +56,7 @@ class FittingLearner(ClassifierLearner):
             )
 
     def all_batches(self) -> None:
-        cache = getattr(self.model, "vector_cache", None)
+        cache = getattr(self.model, "vector_cache", None)  # a wrapper for several ranks has none
         if cache is None or not self.is_fitting:
             return super().all_batches()
         with cache.filling() as added:

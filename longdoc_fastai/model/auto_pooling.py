@@ -50,7 +50,7 @@ def _dense_layer(arch: str, revision: str | None, step: dict[str, Any]) -> Dense
         raise ValueError(f"{arch} lacks the weights of its step {step['path']}. Copy the model again.")
     return DenseLayer(state["linear.weight"], state.get("linear.bias"), activation == "Tanh")
 
-
+# %% ../../nbs/model/09_auto_pooling.ipynb #55164e57
 class Pooling(NamedTuple):
     "The way from a chunk to its vector."
 

@@ -116,7 +116,7 @@ class MemoryEstimate:
                 return n_chunks * self.chunk_len
             n_chunks += step
 
-
+# %% ../../nbs/model/12_budget.ipynb #943f1f57
 def check_budget(budget: object, chunk_len: int) -> None:
     "Refuse a token budget that cannot hold one chunk."
     if isinstance(budget, str):

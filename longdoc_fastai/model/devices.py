@@ -157,7 +157,11 @@ def make_resident(model: torch.nn.Module) -> None:
 def synchronize(device: torch.device) -> None:
     "Wait for the work that is queued on `device`, before reading a clock."
     if device.type != "cpu":
-        torch.get_device_module(device).synchronize(*[device] * (device.type != "mps"))
+        module = torch.get_device_module(device)
+        if device.type == "mps":
+            module.synchronize()
+        else:
+            module.synchronize(device)
 
 # %% ../../nbs/model/00_devices.ipynb #3a5c12e6
 _originals = WeakIdKeyDictionary()  # by storage, which stays the same when fastai casts a batch to another type

@@ -84,7 +84,7 @@ def check_has_no_adapter(model: object) -> None:
     if isinstance(model, nn.Module) and any(type(part).__module__.startswith("peft.") for part in model.modules()):
         raise TypeError(f"The model has a peft adapter. {_MERGE_FIRST}")
 
-
+# %% ../../nbs/model/02_encoders.ipynb #2658a14b
 class _NeedsCode(ValueError):
     pass
 
@@ -228,7 +228,7 @@ def _naming_the_cause(arch: str | Path) -> Iterator[None]:
         check_download(arch, error)
         raise
 
-
+# %% ../../nbs/model/02_encoders.ipynb #6fa3f256
 def encoder_for(
     chunker: EncoderChunker, arch: Any, overrides: Mapping[str, Any] | None, checkpoint_layers: bool
 ) -> PreTrainedModel:

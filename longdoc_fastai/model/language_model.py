@@ -56,7 +56,8 @@ class ChunkLanguageModel(nn.Module):
         "The embeddings, each layer, and the head if it has weights of its own."
         of_encoder = set(self.encoder.parameters())
         head = [parameter for parameter in self.network.parameters() if parameter not in of_encoder]
-        return trained_groups(self, self._layer_groups) + [head] * bool(head)
+        groups = trained_groups(self, self._layer_groups)
+        return [*groups, head] if head else groups
 
     def __getstate__(self) -> dict[str, Any]:
         remove_capture_hooks(self.network)

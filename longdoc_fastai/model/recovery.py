@@ -132,7 +132,7 @@ class Recovery:
                 stacklevel=2,
             )
 
-
+# %% ../../nbs/model/01_recovery.ipynb #270ac9fa
 def out_of_memory_error(model: Any, problem: str, remedies: list[str], failure: str) -> torch.OutOfMemoryError:
     "The error for a `failure` that no budget mends. Its own `remedies` come before those for the model's size."
     device, weights = next(model.parameters()).device, sum(p.nbytes for p in model.parameters())

@@ -31,7 +31,7 @@ from longdoc_fastai.targets.labels import (
     refuse_rows,
 )
 
-# %% ../../nbs/targets/01_kinds.ipynb #c35d03b7
+# %% ../../nbs/targets/01_kinds.ipynb #63ebc57c
 KINDS: dict[str, type["Target"]] = {}
 
 
@@ -57,6 +57,8 @@ class Target:
     needs_rescaling: ClassVar[bool] = False  # Whether a new head starts at the mean and spread of the targets
 
     def __init_subclass__(cls) -> None:
+        if cls.__name__.startswith("_"):  # what several kinds share
+            return
         if not isinstance(cls.kind, str) or cls.kind in KINDS:
             raise TypeError(f"{cls.__name__} needs a `kind` of its own, by which saved models name it.")
         KINDS[cls.kind] = cls
@@ -98,7 +100,7 @@ class Target:
 
     def outputs_in(self, encoded: np.ndarray) -> list[int]:
         "The outputs that a row has, from its target as the model gets it."
-        return np.flatnonzero(encoded > 0).tolist() if self.has_threshold else encoded[encoded >= 0].tolist()
+        return encoded[encoded >= 0].tolist()
 
     def meanings(self, descriptions: Mapping[Any, str]) -> list[str]:
         "For each output, the words that say what to look for. They are empty where there are none."
@@ -163,23 +165,32 @@ class Target:
 
     def activate(self, scores: np.ndarray) -> np.ndarray:
         "What the target's usual loss makes of `scores`: probabilities, or the numbers themselves."
-        outputs = np.exp(-np.logaddexp(0, -scores)) if self.has_threshold else scores.copy()
-        for group in self.groups:
-            outputs[:, group] = np.exp(scores[:, group] - np.logaddexp.reduce(scores[:, group], axis=1, keepdims=True))
-        return outputs
+        return scores.copy()
 
     def decode(self, outputs: np.ndarray, threshold: Any) -> np.ndarray:
         "What that loss decodes `outputs` to."
-        if not self.groups:
-            return outputs > np.asarray(threshold, np.float32) if self.has_threshold else outputs
-        best = np.stack([group.start + outputs[:, group].argmax(axis=1) for group in self.groups], axis=1)
-        return best if self.choices else best[:, 0]
+        return outputs
 
+    def constant_answers(self, true: np.ndarray) -> np.ndarray:
+        "`[answers]`: the best that a model could say of the `true` ones without reading any document."
+        return true.mean(axis=0)
+
+    # The next four are for labels. Their arrays are `[documents, answers]`, and `outputs` `[documents, outputs]`.
     def confidences(self, outputs: np.ndarray, decoded: np.ndarray) -> np.ndarray:
-        "`[documents, answers]`: the probability of each answer. With several labels, each yes and each no is one."
-        if self.has_threshold:
-            return np.where(decoded, outputs, 1 - outputs)
-        return np.take_along_axis(outputs, decoded.astype(int).reshape(len(outputs), len(self.groups)), axis=1)
+        "The probability of each answer."
+        raise NotImplementedError
+
+    def are_right(self, decoded: np.ndarray, true: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        "Whether each answer is right, and whether its truth is known."
+        raise NotImplementedError
+
+    def as_flags(self, answers: np.ndarray, is_known: np.ndarray) -> np.ndarray:
+        "`[documents, outputs]`: which outputs the known `answers` are."
+        raise NotImplementedError
+
+    def claims(self, outputs: np.ndarray, decoded: np.ndarray, true: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        "For calibration: each probability that the model states, and whether it came true."
+        raise NotImplementedError
 
     def covers(self, other: "Target") -> bool:
         "Whether this is the task of `other`, perhaps with more labels."
@@ -219,7 +230,7 @@ class Target:
             remedy = "Correct or drop those rows. Or train with some of them, or name every label in a vocab."
         refuse_rows(unknown, rows, column, bool, fault, remedy)
 
-
+# %% ../../nbs/targets/01_kinds.ipynb #eb460f75
 def _are_alike(label: Any, name: Any) -> bool:
     return loose_form(as_text(label)) == loose_form(as_text(name))
 
@@ -241,8 +252,39 @@ def saved_target(settings: Mapping[str, Any]) -> Target:
     kind = KINDS[settings["kind"]]
     return kind(settings["n_out"], labels, settings["add_na"], columns, settings["label_delim"], **newer)
 
-# %% ../../nbs/targets/01_kinds.ipynb #bbe34138
-class OneLabel(Target):
+# %% ../../nbs/targets/01_kinds.ipynb #1a26d481
+class _Classes(Target):
+    def activate(self, scores: np.ndarray) -> np.ndarray:
+        outputs = scores.copy()
+        for group in self.groups:
+            outputs[:, group] = np.exp(scores[:, group] - np.logaddexp.reduce(scores[:, group], axis=1, keepdims=True))
+        return outputs
+
+    def decode(self, outputs: np.ndarray, threshold: Any) -> np.ndarray:
+        best = np.stack([group.start + outputs[:, group].argmax(axis=1) for group in self.groups], axis=1)
+        return best if self.choices else best[:, 0]
+
+    def constant_answers(self, true: np.ndarray) -> np.ndarray:
+        counts = np.bincount(true[true >= 0].astype(int), minlength=self.n_out)
+        return np.array([group.start + counts[group].argmax() for group in self.groups])
+
+    def confidences(self, outputs: np.ndarray, decoded: np.ndarray) -> np.ndarray:
+        return np.take_along_axis(outputs, decoded.astype(int).reshape(len(outputs), len(self.groups)), axis=1)
+
+    def are_right(self, decoded: np.ndarray, true: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return decoded.reshape(true.shape) == true, true >= 0
+
+    def as_flags(self, answers: np.ndarray, is_known: np.ndarray) -> np.ndarray:
+        flags = np.zeros((len(answers), self.n_out), bool)
+        flags[is_known.nonzero()[0], answers[is_known].astype(int)] = True
+        return flags
+
+    def claims(self, outputs: np.ndarray, decoded: np.ndarray, true: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        right, known = self.are_right(decoded, true)
+        return self.confidences(outputs, decoded)[known], right[known]
+
+# %% ../../nbs/targets/01_kinds.ipynb #11115268
+class OneLabel(_Classes):
     "Each document is of one class."
 
     kind, transform, tensor, metric, labels_compete = "single", "Categorize", "TensorCategory", "accuracy", True
@@ -279,11 +321,40 @@ class OneLabel(Target):
     def example(self) -> Any:
         return self.labels[-1]
 
+# %% ../../nbs/targets/01_kinds.ipynb #62f8c911
+class _Flags(Target):
+    has_threshold = True
+
+    def outputs_in(self, encoded: np.ndarray) -> list[int]:
+        return np.flatnonzero(encoded > 0).tolist()
+
+    def activate(self, scores: np.ndarray) -> np.ndarray:
+        return np.exp(-np.logaddexp(0, -scores))
+
+    def decode(self, outputs: np.ndarray, threshold: Any) -> np.ndarray:
+        return outputs > np.asarray(threshold, np.float32)
+
+    def constant_answers(self, true: np.ndarray) -> np.ndarray:
+        shares = (true > 0).sum(axis=0) / (true >= 0).sum(axis=0).clip(min=1)
+        return (shares > 0.5) | (shares == shares.max())
+
+    def confidences(self, outputs: np.ndarray, decoded: np.ndarray) -> np.ndarray:
+        return np.where(decoded.reshape(outputs.shape), outputs, 1 - outputs)
+
+    def are_right(self, decoded: np.ndarray, true: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return decoded.reshape(true.shape) == (true > 0.5), true >= 0
+
+    def as_flags(self, answers: np.ndarray, is_known: np.ndarray) -> np.ndarray:
+        return (answers > 0.5) & is_known
+
+    def claims(self, outputs: np.ndarray, decoded: np.ndarray, true: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return outputs[true >= 0], true[true >= 0]
+
 # %% ../../nbs/targets/01_kinds.ipynb #5d95afd8
-class SeveralLabels(Target):
+class SeveralLabels(_Flags):
     "Each document has any number of labels, given as a list."
 
-    kind, transform, tensor, metric, has_threshold = "multi", "MultiCategorize", "TensorMultiCategory", "micro_f1", True
+    kind, transform, tensor, metric = "multi", "MultiCategorize", "TensorMultiCategory", "micro_f1"
 
     def block(self) -> tuple[str, dict[str, Any]]:
         return "fastai.data.block:MultiCategoryBlock", {"vocab": self.labels[self.add_na :], "add_na": self.add_na}
@@ -374,7 +445,7 @@ class Numbers(Target):
         check_numbers(values, rows, column)
 
 # %% ../../nbs/targets/01_kinds.ipynb #9fb44427
-class Questions(Target):
+class Questions(_Classes):
     "Each document has one answer to each of several questions."
 
     kind, transform, tensor, metric = "questions", "CategorizeAnswers", "TensorBase", "accuracy"

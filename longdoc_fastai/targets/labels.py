@@ -144,7 +144,7 @@ def _are_intervals(lists: Sequence[Any]) -> bool:
     ends = [end for pair in sorted(pairs) for end in pair]
     return ends == sorted(ends)
 
-
+# %% ../../nbs/targets/00_labels.ipynb #0264fc07
 def as_flag(cell: Any) -> Any:
     "1 or 0 for a text that says yes or no, or else `cell`."
     return (_FLAGS | {"1": 1.0, "0": 0.0, "": 0.0}).get(cell.strip().lower(), cell) if isinstance(cell, str) else cell

@@ -26,8 +26,9 @@ def sentences_around(text: str, start: int, end: int) -> list[tuple[int, int]]:
     left, right = max(start - _REACH, 0), min(end + _REACH, len(text))
 
     def cuts(pattern: re.Pattern[str]) -> list[int]:
-        found = (match.end() for match in pattern.finditer(text, left, right))
-        return [0] * (left == 0) + list(found) + [right] * (right == len(text))
+        found = [0] if left == 0 else []
+        found += [match.end() for match in pattern.finditer(text, left, right)]
+        return [*found, right] if right == len(text) else found
 
     own = sorted({*cuts(_STRICT), *(cuts(_ANY_STOP) if text[left:right].islower() else ())})
     own = [cut for last, cut in pairwise([left, *own]) if cut in (0, len(text)) or not _is_numbering(text[last:cut])]

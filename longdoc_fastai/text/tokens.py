@@ -79,7 +79,7 @@ def check_download(arch: str | Path, error: Exception) -> None:
             f"arch {str(arch)!r} is a gated model. Ask for access on its page on the hub, and run `hf auth login`."
         ) from error
 
-
+# %% ../../nbs/text/00_tokens.ipynb #561cdfd8
 class DocumentTokenizer:
     "The tokenizer of `arch`, for whole documents. Safe to share between threads."
 
@@ -207,7 +207,7 @@ class DocumentTokenizer:
         "The text of `ids`, as the encoder reads it."
         return self._backend.decode(ids.tolist(), skip_special_tokens=False)
 
-
+# %% ../../nbs/text/00_tokens.ipynb #47c4cd8b
 class ExportedTokenizer(DocumentTokenizer):
     "The same tokenizer from its `export`, without transformers."
 

@@ -129,7 +129,7 @@ class ResumeCallback(Callback):
 
     def _resume(self, checkpoint: dict[str, Any]) -> None:
         if changed := differences(checkpoint["fits"][len(self._fits) - 1], self._fits[-1]):
-            hint = " A random split needs a seed." * ("training texts" in changed)
+            hint = " A random split needs a seed." if "training texts" in changed else ""
             raise ValueError(
                 f"The checkpoint {self.checkpoint_file} is from another run, which differs in: {'; '.join(changed)}."
                 f"{hint} Restore these to resume it, or remove the file to start anew."

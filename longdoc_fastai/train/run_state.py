@@ -23,6 +23,7 @@ from torch import Tensor
 
 from ..distributed.agreement import fingerprint
 from ..model.two_passes import random_state, set_random_state
+from ..targets.likelihood import inner_loss
 from .encoder_learner import EncoderLearner, labels_fingerprint, texts_fingerprint
 from .losses import FitThreshold
 
@@ -57,7 +58,7 @@ def _schedules(learn: EncoderLearner) -> dict[str, Any]:
 
 
 def _loss_weights(loss: Any) -> list[Any]:
-    inner = getattr(loss, "loss", getattr(loss, "func", loss))
+    inner = inner_loss(loss)
     return [getattr(inner, name, None) for name in ("weight", "pos_weight", "label_smoothing", "gamma", "eps")]
 
 

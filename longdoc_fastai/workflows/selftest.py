@@ -96,7 +96,7 @@ def _only_more_memory(device: torch.device, n_bytes: int) -> Iterator[None]:
     finally:
         lift()
 
-
+# %% ../../nbs/workflows/03_selftest.ipynb #5d24ff89
 @dataclass(frozen=True)
 class SelfTest:
     "The checks, for the encoder in `arch` on `device`."
@@ -161,7 +161,7 @@ class SelfTest:
             raise ValueError(f"the encoder ran {len(calls)} times in {dtypes}, not 3 times in {dtype}")
         report = _compare(found, gradient(lambda: torch.cat([model.embed(ids) for ids in calls[:2]])), tolerance)
         if not (on_cuda and is_half):
-            return report + " (autocast alone: fastai's mixed precision needs CUDA)" * is_half
+            return f"{report} (autocast alone: fastai's mixed precision needs CUDA)" if is_half else report
         dtypes.clear()
         change = _change_in_a_fit(learn.to_fp16(init_scale=256.0) if dtype == torch.float16 else learn.to_bf16())
         if dtypes != {dtype} or not (change.isfinite().all() and change.any()):
