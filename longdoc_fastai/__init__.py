@@ -33,7 +33,7 @@ _OWN_NAMES = {
     "learner.factory": ("longdoc_learner",),
     "learner.language_model": ("longdoc_lm_learner",),
     "workflows.loading": ("load_longdoc",),
-    "workflows.going_on": ("continue_longdoc",),
+    "workflows.recipes": ("continue_longdoc",),
     "workflows.cross_validation": ("evaluate_folds",),
     "apps.estimator": ("LongDocClassifier",),
 }

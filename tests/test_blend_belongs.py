@@ -70,7 +70,7 @@ def test_an_interrupt_in_the_held_out_scoring_leaves_gradients_on(arch):
     learn = learner(arch)
 
     def interrupt(*_):
-        if any(frame.function == "head_scores" for frame in inspect.stack(0)):
+        if any(frame.function == "_map_vectors" for frame in inspect.stack(0)):
             raise KeyboardInterrupt
 
     learn.model.head.register_forward_hook(interrupt)

@@ -80,6 +80,7 @@ def test_the_file_of_passages_is_guarded_too(model):
 
 
 def test_train_replaces_neither_another_task_nor_the_users_files(arch, model):
+    noisy_df(80).to_csv("new.csv")
     train = ["train", "new.csv", "--out", model, *small(arch), "--epochs", 1, "--no-words"]
     assert "another task" in longdoc(*train, "--label-col", "size", fails=True).stderr
     mine = [Path(model, name) for name in ("resume-best.pth", "report.html", "longdoc-report.html")]

@@ -106,7 +106,7 @@ def test_a_loaded_model_predicts_and_trains_on(arch, kind):
         loaded = quiet(load_longdoc("model", data))
         assert loaded.validate()[0] == pytest.approx(learn.validate()[0], abs=1e-6)
         assert loaded.model.encoder.config.attention_probs_dropout_prob == 0.2
-        loaded.fine_tune(1)
+        loaded.fine_tune(1, keep_better=False)
         assert not torch.equal(weights(loaded.model.encoder), weights(learn.model.encoder))
     loaded.save_pretrained("model")
     assert_same_table(load_longdoc("model").predict_df(TEXTS), loaded.predict_df(TEXTS))

@@ -20,7 +20,7 @@ from longdoc_fastai import ChunkedTextDataLoaders, load_longdoc, longdoc_learner
 from longdoc_fastai.cli import learners
 from longdoc_fastai.data.dataloaders import all_rows
 from longdoc_fastai.data.marked_rows import marks_of
-from longdoc_fastai.workflows.going_on import Recipe, training_data
+from longdoc_fastai.workflows.recipes import Recipe, training_data
 
 
 def as_a_user(*arguments, exit_code=0):

@@ -1,5 +1,7 @@
 """What the command line can do, Python does through the same functions."""
 
+import pickle
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -10,6 +12,8 @@ from targets import noisy_df
 from test_cli import longdoc
 
 from longdoc_fastai import continue_longdoc, evaluate_folds, load_learner, load_longdoc, longdoc_learner
+from longdoc_fastai.data.block import text_input
+from longdoc_fastai.data.marked_rows import marks_of
 from longdoc_fastai.learner import tuning
 
 
@@ -76,13 +80,35 @@ def test_the_held_out_heads_train_with_the_users_optimizer_and_decay(arch, monke
         make_quick_learner(arch, noisy_df(40), {"bs": 20}, **options).fine_tune(0)
     usual, again, decayed, by_sgd = found
     assert torch.equal(usual, again) and not torch.allclose(usual, by_sgd, atol=1e-2)
-    assert decayed.std() < usual.std() / 2
+    assert decayed.std(dim=0).mean() < usual.std(dim=0).mean() / 2
 
 
 def test_train_does_not_replace_a_model_of_other_documents_with_the_same_labels(arch):
     for seed in (0, 1):
-        noisy_df(40, seed=seed).to_csv(f"{seed}.csv")
+        noisy_df(70, seed=seed).to_csv(f"{seed}.csv")
     options = "--out", "model", "--arch", arch, "--epochs", "0", "--freeze-epochs", "1", "--no-words"
     longdoc("train", "0.csv", *options)
     assert "none of these documents" in longdoc("train", "1.csv", *options, fails=True).stderr
     longdoc("train", "0.csv", *options)
+
+
+def test_going_on_with_a_named_column_keeps_the_absent_answer(arch):
+    df = noisy_df(80)
+    make_quick_learner(arch, df, {"absent": "red"}).save_pretrained("model")
+    assert continue_longdoc("model", df, label_col="label", valid_col="is_valid").target.absent == "red"
+
+
+def test_rows_that_are_split_anew_keep_what_their_blanks_mean(arch):
+    df = noisy_df(80)
+    df = df.assign(red=df.red.map({1: "x"}), blue=df.blue.where(df.index % 2 == 0))
+    dls, found = make_dls(arch, df, label_col=["red", "blue"]), []
+    evaluate_folds(dls, 2, fit=lambda learn, fold: found.append(learn.target.with_noes))
+    assert found == [("blue",)] * 2
+
+
+def test_marks_go_into_a_pickle_of_the_loaders_and_not_into_an_export(arch):
+    df = noisy_df(80)
+    learn = make_quick_learner(arch, df.assign(why=[{label: "w1"} for label in df.label]), {"evidence_col": "why"})
+    assert marks_of(pickle.loads(pickle.dumps(learn.dls)).train_ds) == marks_of(learn.dls.train_ds) != []
+    learn.export()
+    assert not text_input(load_learner("export.pkl").dls.train_ds)[0].marked and marks_of(learn.dls.train_ds)

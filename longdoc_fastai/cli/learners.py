@@ -16,7 +16,7 @@ from .sources import is_folder, table_arguments
 from ..learner.longdoc import LongDocLearner
 from ..text.html import strip_html
 from ..utils.errors import opening
-from ..workflows.going_on import Recipe
+from ..workflows.recipes import Recipe
 
 # %% ../../nbs/cli/04_learners.ipynb #154b91f6
 def _as_arguments(options: dict[str, Any]) -> dict[str, Any]:

@@ -31,7 +31,7 @@ class LabelledDocuments:
     documents: Documents
     names: Sequence[Any]
     read_target: Callable[[int], np.ndarray]  # From a row's position to its `[answers]`, as the model gets them
-    marks: Sequence[list[Mark]] = ()  # For each document, or empty if none has any
+    find_marks: Callable[[], list[list[Mark]]] = list
     are_checked: bool = True  # False if a model gave the labels, and no person has said that they are right
 
     def __len__(self) -> int:
@@ -43,7 +43,7 @@ class LabelledDocuments:
             Documents(self.documents.corpus, self.documents.positions[index]),
             [self.names[row] for row in rows],
             lambda place: self.read_target(rows[place]),
-            [self.marks[row] for row in rows] if self.marks else (),
+            lambda: [self.marks[row] for row in rows] if self.marks else [],
             self.are_checked,
         )
 
@@ -51,6 +51,11 @@ class LabelledDocuments:
     def targets(self) -> np.ndarray:
         "`[documents, answers]`."
         return np.stack([self.read_target(row) for row in range(len(self))])
+
+    @cached_property
+    def marks(self) -> list[list[Mark]]:
+        "Those of each document; or nothing, if none has any."
+        return self.find_marks()
 
     @property
     def short_keys(self) -> np.ndarray:

@@ -25,7 +25,7 @@ def labelled_documents(dl: DataLoader) -> LabelledDocuments:
         documents_of(dl),
         row_names(text_input(dataset)[1]),
         partial(read_target, dataset),
-        marks_of(dataset),
+        partial(marks_of, dataset),
         are_checked=not holds_own_answers(dataset.items),
     )
 

@@ -106,7 +106,6 @@ def column_of(rows: TfmdLists) -> str:
 #: What `keep="random"` draws from. A loader sets it for each item, so that the draw is the same in any process.
 chunk_draw: ContextVar[str | None] = ContextVar("chunk_draw", default=None)
 _WORTH_CACHING = 1_000_000
-_OF_THE_DATA = ("_known", "_setup_documents", "marked")  # which no pickle holds
 
 
 def _positions(split: Any) -> Any:
@@ -131,11 +130,11 @@ class ChunkText(Transform):
         self.marked: dict[bytes, set[tuple[Any, int, int]]] = defaultdict(set)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in _OF_THE_DATA}
+        return {name: value for name, value in vars(self).items() if name not in ("_known", "_setup_documents")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.__dict__.update(state)
         self._forget()
+        self.__dict__.update(state)
 
     def setup(self, items: TfmdLists | None = None, train_setup: bool = False) -> None:
         if items is None:

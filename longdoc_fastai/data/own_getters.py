@@ -63,6 +63,7 @@ def text_source(dls: DataLoaders, text_col: str | int) -> dict[str, Any]:
         else:  # such as a row's number, from which a loaded model could get no text by itself
             only_fetches &= all(isinstance(item, Real) or item is text for item, text in steps)
         if not only_fetches:
-            name = getter.name if getter.name.isidentifier() else "your_function"
+            name = getter.name.rpartition(".")[2]
+            name = name if name.isidentifier() else "your_function"
             return {"text_col": text_col, "get_x": {"own": name, "takes": takes}}
     return {"text_col": text_col, "get_x": None}

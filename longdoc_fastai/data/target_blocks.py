@@ -78,7 +78,7 @@ def target_of(dataset: Any, n_out: int = 0) -> Target:
     delimiter = reader.get("delimiter") or reader.get("label_delim")
     n_out = n_out or len(labels) or known.get("c") or 0
     options = bool(known.get("add_na")), columns_of(rows), delimiter, reader.get("absent"), known.get("choices", [])
-    return _kind_shown_by(transform)(n_out, labels, *options, with_noes=list(reader.get("with_noes", ())))
+    return _kind_shown_by(transform)(n_out, labels, *options, with_noes=tuple(reader.get("with_noes", ())))
 
 
 def read_target(dataset: Any, row: int) -> np.ndarray:

@@ -23,7 +23,7 @@ from fastai.learner import AvgLoss, CastToTensor, Recorder
 
 from ..corpus.history import History
 from ..data.block import text_input
-from ..data.labelled_data import labelled_loader, readable_rows
+from ..data.evaluation_data import labelled_loader, readable_rows
 from ..data.rows import read_text, read_texts
 from ..diagnose.planning import Plan, plan_fit
 from ..distributed.callbacks import GlobalBatch, ShareWork, StayInStep

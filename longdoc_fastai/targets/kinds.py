@@ -46,7 +46,7 @@ class Target:
     label_delim: str | None = None
     absent: Any = None  # The answer that no passage can show
     choices: list[list[Any]] = field(default_factory=list)  # For several questions, the answers to each
-    with_noes: Sequence[Any] = ()  # The columns of flags in which a blank is unknown
+    with_noes: tuple[Any, ...] = ()  # The columns of flags in which a blank is unknown
 
     kind: ClassVar[str | None] = None  # Its name in a saved model
     transform: ClassVar[str] = ""  # The fastai transform by which a data set shows this kind
@@ -248,7 +248,8 @@ def plain_words(name: Any) -> str:
 def saved_target(settings: Mapping[str, Any]) -> Target:
     "The target whose `saved` gave `settings`."
     labels, columns = settings["labels"] or [], settings["columns"] or ["label"]
-    newer = {name: settings[name] for name in ("absent", "choices", "with_noes") if name in settings}
+    newer = {name: settings[name] for name in ("absent", "choices") if name in settings}
+    newer["with_noes"] = tuple(settings.get("with_noes", ()))
     kind = KINDS[settings["kind"]]
     return kind(settings["n_out"], labels, settings["add_na"], columns, settings["label_delim"], **newer)
 

@@ -158,14 +158,19 @@ class _Unknown(float):
 UNKNOWN = _Unknown(-1)
 
 
+class _BlankNo(float):
+    "A no that nobody has spelt out. It stays one when its rows are split anew."
+
+
 def has_noes(flags: Sequence[Any]) -> bool:
     "Whether a column of `flags` spells out any no."
-    return any(not is_missing(cell) and not is_list(cell) and as_flag(cell) == 0 for cell in flags)
+    spelt = (cell for cell in flags if not (is_missing(cell) or is_list(cell) or isinstance(cell, _BlankNo)))
+    return any(as_flag(cell) == 0 for cell in spelt)
 
 
 def with_blanks_read(flags: Sequence[Any], had_noes: bool = False) -> list[Any]:
     "A column of `flags`. Where only the yeses are filled in, a blank is a no. Beside explicit noes, it is unknown."
-    blank = UNKNOWN if had_noes or has_noes(flags) else 0.0
+    blank = UNKNOWN if had_noes or has_noes(flags) else _BlankNo()
     return [blank if is_missing(cell) else cell for cell in flags]
 
 

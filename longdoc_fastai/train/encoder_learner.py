@@ -7,7 +7,7 @@ __all__ = ['texts_fingerprint', 'labels_fingerprint', 'is_tensorboard', 'Encoder
 
 # %% ../../nbs/train/04_encoder_learner.ipynb #30c7d0ca
 import sys
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -98,7 +98,10 @@ class EncoderLearner(RecoveringLearner):
     def export(self, *args: Any, **kwargs: Any) -> None:
         transform = text_input(self.dls.train_ds)[0]
         cache = Path(transform.token_cache) if isinstance(transform.token_cache, str) else transform.token_cache
-        with replaced(self.chunker, arch=without_folder(self.chunker.arch)), replaced(transform, token_cache=cache):
+        with (
+            replaced(self.chunker, arch=without_folder(self.chunker.arch)),
+            replaced(transform, token_cache=cache, marked=defaultdict(set)),  # whose keys are hashes of documents
+        ):
             super().export(*args, **kwargs)
 
     def save_encoder(self, file: Any) -> Any:

@@ -55,7 +55,7 @@ def with_sides_kept(
     corpus = corpus_of(dls)
     is_valid = history.sides(corpus.keys, corpus.is_valid, keeps_validation)
     n_moved = int((is_valid != corpus.is_valid).sum())
-    if n_moved or target.labels != corpus.target.labels:
+    if n_moved or target != corpus.target:
         dls = split_anew(dls, all_rows(dls), is_valid, target)
     return dls, n_moved
 
