@@ -259,7 +259,8 @@ def test_the_automatic_budget_fills_the_card_and_a_batch_that_fits_is_encoded_on
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "Out of memory")
         learn.fit(1, cbs=Callback(after_step=lambda _: n_chunks.append(sum(len(ids) for ids, _, _ in calls))))
-    assert learn.token_budget == budget and n_chunks[0] == -(-20_000 // 126) and card.peak > 0.6 * card.capacity
+    assert n_chunks[0] == 160, "its 159 chunks, padded to one of the few shapes that a GPU sees"
+    assert learn.token_budget == budget and card.peak > 0.6 * card.capacity
 
 
 def test_the_length_report_of_a_model_that_was_never_fitted_here(device, arch):

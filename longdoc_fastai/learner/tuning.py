@@ -35,7 +35,7 @@ from ..train.optimizer import FasterHead, fused_adam
 from ..tune.first_phase import AfterTraining, FirstPhase, has_got_worse, warn_of_going_back
 from ..tune.held_out import HeadFit, InitialWeights, held_out_scores
 from ..tune.recentring import bias_shift, recentring_sample
-from ..tune.warm_up import lr_fraction, scale_down_head, warm_up_epochs
+from ..tune.warm_up import CentredSteps, lr_fraction, scale_down_head, warm_up_epochs
 
 # %% ../../nbs/learner/02_tuning.ipynb #52606be5
 @dataclass
@@ -82,6 +82,9 @@ class WarmingLearner(BlendingLearner):
         n_chunks = sum(len(document.spans) for side in (corpus.train, corpus.valid) for document in side.documents)
         epochs = warm_up_epochs(len(self.own_share(self.dls.train)), 4 * model.width * n_chunks)
         cbs = [*L(run.options.get("cbs")).filter(_skips_warm_up, negate=True), AfterTraining(self._end_first_phase)]
+        if head.input_layers:
+            sample = partial(self._encoder.sample_vectors, corpus.train.documents, 32)
+            cbs.append(CentredSteps(head.input_layers, self.on_one_rank("find the mean vector", sample).mean(dim=0)))
         options = run.options | {"cbs": cbs}
         if self.wd is None and options.get("wd") is None:
             options["wd"] = head.warm_up_wd

@@ -9,6 +9,7 @@ __all__ = ['HEADS', 'Head', 'MeanHead', 'MaxHead', 'AttentionHead', 'LabelAttent
 # %% ../../nbs/model/08_heads.ipynb #e4ceab01
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -32,6 +33,11 @@ class Head(nn.Module):
         "The parameter that shifts its scores, which `fine_tune` fits again at the end."
         return None
 
+    @property
+    def input_layers(self) -> list[Any]:
+        "The linear layers that read the vectors as they come, which the warm-up centres."
+        return []
+
     def start_for(self, n_chunks: float) -> None:
         "Start with scores near zero on a document of `n_chunks`."
 
@@ -50,6 +56,10 @@ class _PoolThenLinear(Head):
     @property
     def output_bias(self) -> Tensor:
         return self.out.bias
+
+    @property
+    def input_layers(self) -> list[Any]:
+        return [self.out]
 
 
 class MeanHead(_PoolThenLinear):
@@ -84,6 +94,10 @@ class AttentionHead(Head):
     def output_bias(self) -> Tensor:
         return self.out.bias
 
+    @property
+    def input_layers(self) -> list[Any]:
+        return [self.attend[0], self.out]
+
 
 class LabelAttentionHead(AttentionHead):
     "Learns how much each chunk counts for each label."
@@ -111,6 +125,10 @@ class LogSumExpHead(Head):
     def output_bias(self) -> Tensor:
         return self.score.get_parameter("2.bias")
 
+    @property
+    def input_layers(self) -> list[Any]:
+        return [self.score[0]]
+
     def start_for(self, n_chunks: float) -> None:
         self.output_bias.data -= math.log(n_chunks)  # or it would start sure of every label
 
@@ -129,6 +147,10 @@ class LabelMatchHead(LogSumExpHead):
     def chunk_scores(self, vectors: Tensor, mask: Tensor) -> Tensor:
         directions = _direction(vectors - (self.centre + masked_mean(vectors, mask)[:, None]) / 2)
         return self.score(2 * directions) + directions @ self.names.T
+
+    @property
+    def input_layers(self) -> list[Any]:
+        return []  # it centres the vectors itself
 
     @property
     def has_names(self) -> bool:
@@ -188,6 +210,10 @@ class TransformerHead(Head):
     @property
     def output_bias(self) -> Tensor:
         return self.pool.output_bias
+
+    @property
+    def input_layers(self) -> list[Any]:
+        return [self.project[0]]
 
     def _attend(self, states: Tensor, n_heads: int = 4) -> Tensor:
         queries, keys, values = (

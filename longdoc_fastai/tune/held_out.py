@@ -22,11 +22,13 @@ from torch.nn.utils.rnn import pad_sequence
 from ..corpus.documents import N_INNER_FOLDS, Corpus
 from ..model.classifier import ChunkedClassifier
 from ..model.devices import send
+from ..model.heads import traits_of
 from ..model.two_passes import random_state, set_random_state
 from ..model.vector_cache import checksum
 from ..train.losses import LeaveOutUnknown
 from ..train.marks import MarkedChunks, marks_loss
 from .encoder_scorer import EncoderScorer
+from .warm_up import CentredSteps
 
 # %% ../../nbs/tune/02_held_out.ipynb #d68ad3b6
 class InitialWeights(NamedTuple):
@@ -140,6 +142,9 @@ def _train(model: _HeadOnRows, rows: Tensor, corpus: Corpus, fit: HeadFit) -> No
         callbacks.append(LeaveOutUnknown())
     if fit.max_grad_norm is not None:
         callbacks.append(GradientClip(fit.max_grad_norm))
+    if layers := traits_of(model.head).input_layers:
+        centre = torch.stack([cached.vectors[row].mean(dim=0) for row in rows]).mean(dim=0)
+        callbacks.append(CentredSteps(layers, centre))
     targets = torch.from_numpy(corpus.train.targets).view(-1, *fit.target_shape)
     dls = SimpleNamespace(train=_ShuffledRows(rows, targets, fit.bs), valid=[], n_inp=1, device=cached.device)
     learn = _TrainingOnly(dls, model, fit.loss_func, fit.opt_func, cbs=callbacks, default_cbs=False)
