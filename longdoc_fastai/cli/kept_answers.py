@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from ..text.chunks import Sections
-from ..text.token_cache import text_key
+from ..text.keys import text_key
 
 # %% ../../nbs/cli/02_kept_answers.ipynb #1fac608c
 def item_key(item: str | Sections | Path) -> bytes:

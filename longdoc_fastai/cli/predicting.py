@@ -30,7 +30,7 @@ from ..predict.review import Review
 from ..storage.config import holds_export
 from ..storage.folder import MANIFEST
 from ..text.chunks import n_characters
-from ..text.token_cache import text_key
+from ..text.keys import text_key
 from ..utils.own_output import writing_table
 from ..utils.progress import with_progress
 from ..utils.whole_files import file_checksum

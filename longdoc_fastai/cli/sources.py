@@ -20,7 +20,7 @@ from ..io.headers import Table
 from ..io.tables import column_in, is_saved_dataset, is_table, read_documents
 from ..storage.config import holds_export, open_stored
 from ..targets.kinds import Target
-from ..text.token_cache import short_keys
+from ..text.keys import short_keys
 from ..text.tokens import is_saved_model
 from ..utils.own_output import check_replaceable
 

@@ -9,14 +9,17 @@ __all__ = ['N_INNER_FOLDS', 'ENOUGH_ROWS', 'MOST_CHECKED', 'sample_rows', 'Label
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from .marks import Mark
 from ..targets.kinds import Target
 from ..text.chunks import Chunker
-from ..text.token_cache import Documents, short_keys
+from ..text.keys import short_keys
+
+if TYPE_CHECKING:  # it needs Arrow, which an install without PyTorch lacks
+    from longdoc_fastai.text.token_cache import Documents
 
 # %% ../../nbs/corpus/02_documents.ipynb #3c32b3ff
 def sample_rows(n_rows: int, most: int) -> np.ndarray:
@@ -28,7 +31,7 @@ def sample_rows(n_rows: int, most: int) -> np.ndarray:
 class LabelledDocuments:
     "Tokenized documents, with what is known of each."
 
-    documents: Documents
+    documents: "Documents"
     names: Sequence[Any]
     read_target: Callable[[int], np.ndarray]  # From a row's position to its `[answers]`, as the model gets them
     find_marks: Callable[[], list[list[Mark]]] = list
@@ -40,7 +43,7 @@ class LabelledDocuments:
     def __getitem__(self, index: slice | np.ndarray) -> "LabelledDocuments":
         rows = np.arange(len(self))[index].tolist()
         return LabelledDocuments(
-            Documents(self.documents.corpus, self.documents.positions[index]),
+            self.documents[index],
             [self.names[row] for row in rows],
             lambda place: self.read_target(rows[place]),
             lambda: [self.marks[row] for row in rows] if self.marks else [],

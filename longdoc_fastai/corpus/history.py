@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from ..text.token_cache import short_keys
+from ..text.keys import short_keys
 
 # %% ../../nbs/corpus/01_history.ipynb #dc840741
 def _digest(keys: np.ndarray) -> str:

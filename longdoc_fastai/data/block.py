@@ -34,7 +34,8 @@ from .batch import DecodedDocument, TensorChunks
 from ..model.devices import select_rank_gpu, send
 from ..model.encoders import DEFAULT_ARCH, EncoderChunker
 from ..text.chunks import PAD, Sections, check_texts, checked_texts, n_characters, report_dropped
-from ..text.token_cache import Documents, TokenStore, as_keys, cache_folder, text_key, tokenize_corpus
+from ..text.keys import as_keys, text_key
+from ..text.token_cache import Documents, TokenStore, cache_folder, tokenize_corpus
 from ..text.unread import check_read, how_read
 from ..utils.errors import MAX_CHARS, check_count, check_options
 from ..utils.progress import with_progress

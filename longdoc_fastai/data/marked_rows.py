@@ -16,7 +16,7 @@ from ..corpus.marks import Mark, PassageFinder, passages_in
 from .block import columns_of, inputs_of, text_input
 from .target_blocks import read_target, target_of
 from ..targets.kinds import Target
-from ..text.token_cache import text_key
+from ..text.keys import text_key
 from ..utils.errors import did_you_mean, name_rows
 
 # %% ../../nbs/data/06_marked_rows.ipynb #af5239a5

@@ -16,7 +16,7 @@ from fastai.data.transforms import RandomSplitter
 
 from ..io.tables import find_column
 from ..text.chunks import Sections
-from ..text.token_cache import text_key
+from ..text.keys import text_key
 from ..utils.errors import name_rows
 
 # %% ../../nbs/data/04_splits.ipynb #8b115a97

@@ -31,7 +31,7 @@ from ..storage.config import StoredModel, TorchConfig, open_saved_model
 from ..storage.folder import find_model
 from ..targets.kinds import Target
 from ..text.chunks import Sections
-from ..text.token_cache import as_keys, text_key
+from ..text.keys import as_keys, text_key
 
 # %% ../../nbs/workflows/00_loading.ipynb #764f33eb
 def _check_fits(dls: DataLoaders, saved: Target) -> None:
