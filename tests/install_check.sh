@@ -42,7 +42,8 @@ PYTHON
 size=$(du -sm --apparent-size light | cut -f1)
 echo "The light install takes $size MB."
 test "$size" -lt 500
-light/bin/longdoc predict "$checkout/tests/saved/onnx-1/export" data.csv --out answers.xlsx --evidence --review 0.5
+printf "text\nw1 red w2 .\nw3 blue w4 .\n" > known.csv  # that export knows only these words
+light/bin/longdoc predict "$checkout/tests/saved/onnx-1/export" known.csv --out answers.xlsx --evidence --review 0.5
 
 install "git+file://$checkout"
 env/bin/longdoc train data.csv --out model --arch google/bert_uncased_L-2_H-128_A-2 --epochs 1 2>&1 | tail -n 20
