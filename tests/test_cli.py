@@ -234,7 +234,7 @@ def test_a_killed_run_is_resumed_by_the_same_command(arch):
             time.sleep(0.01)
         run.kill()
     assert run.returncode == -signal.SIGKILL
-    assert "differs in" in longdoc(*arguments, "killed", "--seed", "1", fails=True).stderr.splitlines()[-1]
+    assert "differs in" in longdoc(*arguments, "killed", "--bs", "2", fails=True).stderr.splitlines()[-1]
     longdoc(*arguments, "killed")
     longdoc(*arguments, "unbroken")
     assert torch.equal(weights(load_longdoc("killed").model), weights(load_longdoc("unbroken").model))
