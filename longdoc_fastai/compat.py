@@ -6,7 +6,8 @@
 __all__ = ['SUPPORTED', 'installed_version', 'check_versions', 'change_count', 'add_all', 'onednn_linear', 'let_gloo_finish',
            'full_precision', 'without_cudnn', 'cpu_capabilities', 'remove_capture_hooks', 'enable_layer_checkpointing',
            'checkpointed_layers', 'take_attention_setting', 'save_on_any_rank', 'attention_implementation',
-           'reset_accelerate', 'release_ddp', 'import_fastai', 'declare_batch_types', 'check_loop_steps']
+           'reset_accelerate', 'release_ddp', 'import_fastai', 'declare_batch_types', 'batch_types_of',
+           'check_loop_steps']
 
 # %% ../nbs/00_compat.ipynb #101f61c3
 import gc
@@ -208,6 +209,11 @@ def import_fastai() -> None:
 def declare_batch_types(dl: Any, types: list[type]) -> None:
     "Tell a loader without items the `types` in its batches. Without that, fastai would try to load one."
     vars(dl).update(_n_inp=1, _types={tuple: types})
+
+
+def batch_types_of(dl: Any) -> dict[str, Any]:
+    "What a loader knows of the types in its batches, as its attributes."
+    return {name: value for name, value in vars(dl).items() if name in ("_n_inp", "_types")}
 
 
 def check_loop_steps(learner_class: type) -> None:

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 import torch
 from fastai.optimizer import SGD
-from helpers import make_dls, make_quick_learner, quiet
+from helpers import make_df, make_dls, make_quick_learner, quiet
 from targets import noisy_df
 from test_cli import longdoc
 
@@ -112,3 +112,9 @@ def test_marks_go_into_a_pickle_of_the_loaders_and_not_into_an_export(arch):
     assert marks_of(pickle.loads(pickle.dumps(learn.dls)).train_ds) == marks_of(learn.dls.train_ds) != []
     learn.export()
     assert not text_input(load_learner("export.pkl").dls.train_ds)[0].marked and marks_of(learn.dls.train_ds)
+
+
+def test_any_option_of_a_learner_reaches_it_when_going_on(arch):
+    make_quick_learner(arch).save_pretrained("model")
+    learn = continue_longdoc("model", make_df(), lr=0.125, moms=(0.5, 0.5, 0.5), bs=3)
+    assert (learn.lr, learn.moms, learn.dls.bs) == (0.125, (0.5, 0.5, 0.5), 3)

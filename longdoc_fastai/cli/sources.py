@@ -17,7 +17,7 @@ import pandas as pd
 from ..io.documents import read_document
 from ..io.folders import documents_in
 from ..io.headers import Table
-from ..io.tables import column_in, is_saved_dataset, is_table, read_documents
+from ..io.tables import column_in, is_document_folder, is_table, read_documents
 from ..storage.config import holds_export, open_stored
 from ..targets.kinds import Target
 from ..text.keys import short_keys
@@ -50,7 +50,7 @@ _TABLE_OPTIONS |= {"decimal", "thousands", "evidence_col", "folder", "file_col"}
 
 def is_folder(source: Path, options: Iterable[str]) -> bool:
     "Whether `source` is a folder of documents."
-    if not source.is_dir() or is_saved_dataset(source):
+    if not is_document_folder(source):
         return False
     if unfit := sorted(_TABLE_OPTIONS.intersection(options)):
         raise ValueError(f"{source} is a folder of documents, and {unfit[0]} is for a table. Leave it out.")

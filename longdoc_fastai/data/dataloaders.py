@@ -40,7 +40,7 @@ from longdoc_fastai.data.target_blocks import (
     TableTarget,
     block_of,
     check_targets,
-    label_reader,
+    reader_for,
     table_target,
     target_of,
     with_flags_filled,
@@ -48,7 +48,7 @@ from longdoc_fastai.data.target_blocks import (
 from ..io.folders import read_folder
 from ..io.headers import plain_name
 from ..io.inputs import OwnGetter
-from ..io.tables import find_column, is_saved_dataset
+from ..io.tables import find_column, is_document_folder
 from ..io.workbooks import check_not_cut_by_excel
 from ..model.encoders import DEFAULT_ARCH
 from ..targets.kinds import LabelFlags, Target
@@ -194,7 +194,7 @@ class ChunkedTextDataLoaders(DataLoaders):
         cls._check_options(kwargs, "from_csv")
         _check_one_column(text_col)
         path = Path(path).expanduser()
-        file = path / csv_fname if path.is_dir() and not is_saved_dataset(path) else path
+        file = path / csv_fname if is_document_folder(path) else path
         label_cols = as_columns(label_col)
         if header is None and (text_col, label_cols) == ("text", ["label"]):
             text_col, label_cols = 0, [1]
@@ -272,13 +272,10 @@ def empty_loaders(
     own_getter: OwnGetter | None = None,
 ) -> DataLoaders:
     "Loaders that read a table as those of `from_df` do, and hold no rows."
-    vocab = [answer for some in target.choices for answer in some] or target.labels
-    read_labels = label_reader(type(target), target.columns, target.label_delim, vocab, target.absent)
-    read_labels.with_noes = target.with_noes
     getters: dict[type, Any] = {pd.Series: ReadColumns([text_col])}  # by the type that each takes
     if own_getter:
         getters = (getters if own_getter.takes is str else {}) | {own_getter.takes: own_getter.function}
-    steps = [*getters.values(), *block.type_tfms], [read_labels, *block_of(target).type_tfms]
+    steps = [*getters.values(), *block.type_tfms], [reader_for(target), *block_of(target).type_tfms]
     types = [*getters, ChunkText.input_types, TensorChunks], [pd.Series, object]
     data = Datasets(
         tls=[TfmdLists([], some, splits=[[], []], types=typ) for some, typ in zip(steps, types, strict=True)]

@@ -21,7 +21,7 @@ from .labelled_tables import FORM_OPTIONS, as_columns, read_labelled, with_texts
 from .rows import as_frame
 from .target_blocks import block_of, target_transform, with_flags_filled
 from ..io.folders import read_folder
-from ..io.tables import as_text, find_column, is_saved_dataset
+from ..io.tables import as_text, find_column, is_document_folder
 from ..targets.kinds import LabelFlags, Target
 from ..text.unread import is_unread
 from ..utils.errors import check_options
@@ -38,7 +38,8 @@ def _frame(data: Any, target: Target, max_chars: int, text_col: Any, options: di
         return with_texts_from(data, Path(folder).expanduser(), options.get("file_col", "file"), like, form, **reading)
     if not isinstance(data, str | Path):
         return as_frame(data)
-    if not (path := Path(data).expanduser()).is_dir() or is_saved_dataset(path):
+    path = Path(data).expanduser()
+    if not is_document_folder(path):
         return read_labelled(path, text_col, like, **form)
     df = read_folder(path, encoding=form.get("encoding"), max_chars=max_chars, **reading)
     df, by_spelling = df[df.is_valid] if df.is_valid.any() else df, {as_text(label): label for label in target.labels}

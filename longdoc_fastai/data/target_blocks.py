@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['ReadLabels', 'target_transform', 'target_of', 'read_target', 'block_of', 'check_targets', 'label_reader',
-           'with_flags_filled', 'TableTarget', 'table_target', 'wants_class_names', 'with_typed_labels']
+           'reader_for', 'with_flags_filled', 'TableTarget', 'table_target', 'wants_class_names', 'with_typed_labels']
 
 # %% ../../nbs/data/03_target_blocks.ipynb #12608265
 from collections.abc import Collection, Hashable, Mapping, Sequence
@@ -157,6 +157,14 @@ def label_reader(
     read.absent = absent
     if kind is LabelFlags and len(columns) == 1:
         read.tidy, read.delimiter = FlagList(len(vocab), label_delim), label_delim
+    return read
+
+
+def reader_for(target: Target) -> ReadColumns:
+    "The getter that reads a table as the training table of `target` was read."
+    vocab = [answer for some in target.choices for answer in some] or target.labels
+    read = label_reader(type(target), target.columns, target.label_delim, vocab, target.absent)
+    read.with_noes = target.with_noes
     return read
 
 

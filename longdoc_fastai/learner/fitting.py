@@ -34,7 +34,7 @@ from ..storage.record import ValidationRecord
 from ..targets.kinds import LabelFlags
 from ..targets.likelihood import Likelihood, likelihood_of
 from ..train.loss_scale import FitLossScale
-from ..train.losses import LeaveOutUnknown
+from ..train.losses import FitThreshold, LeaveOutUnknown
 from ..train.marks import LearnFromMarks
 from ..train.metrics import CheckMetrics
 from ..train.optimizer import FasterHead
@@ -82,11 +82,21 @@ class FittingLearner(ClassifierLearner):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._allow_unknown_flags()
+        self.allow_unknown_flags()
 
-    def _allow_unknown_flags(self) -> None:
+    def allow_unknown_flags(self) -> None:
+        "Have the loss and the metrics leave out a flag that nobody has decided, if the target has flags."
         if isinstance(target_of(self.dls.train_ds), LabelFlags) and not self.find_cb(LeaveOutUnknown):
             self.add_cbs([LeaveOutUnknown(), CheckMetrics()])
+
+    def add_own_callbacks(self, head_lr_mult: float | None, learns_from_marks: bool) -> None:
+        "Add those that this model and its target need."
+        if head_lr_mult is not None:
+            self.add_cb(FasterHead(head_lr_mult))
+        if learns_from_marks:
+            self.add_cb(LearnFromMarks())
+        if self.target.has_threshold and hasattr(self.loss_func, "thresh"):
+            self.add_cb(FitThreshold())
 
     @property
     def _encoder(self) -> EncoderScorer:
@@ -109,7 +119,6 @@ class FittingLearner(ClassifierLearner):
         kinds = [one if isinstance(one, type) else type(one) for one in [*self.cbs, *L(cbs)]]
         if any(issubclass(kind, MixUp | CutMix) for kind in kinds):
             raise TypeError("MixUp and CutMix blend their inputs, and a blend of token ids is no text. Remove them.")
-        self._allow_unknown_flags()  # the loaders may be others by now
         self.read_label_names()
         with ExitStack() as stack:
             if ParamScheduler not in kinds:
@@ -132,6 +141,7 @@ class RecordingLearner(FittingLearner):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(migrated_learner(state))
+        self.allow_unknown_flags()  # which earlier releases didn't know
 
     def _new_record(self, corpus: Corpus, head_scores: Tensor | None = None) -> KeptRecord | None:
         if not (len(corpus.valid) and corpus.target.kind):

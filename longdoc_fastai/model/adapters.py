@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from copy import deepcopy
 from functools import partial
 from numbers import Integral
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -66,6 +66,17 @@ class Adapter:
         }
         if checkpointed_layers(encoder):
             enable_layer_checkpointing(encoder)  # which takes off a hook of peft's
+
+    def parts(self) -> tuple[Any, set[str], dict[str, Any]]:
+        "peft's object, the names of the trained weights, and the settings."
+        return self._tuner, self.trained, self.settings
+
+    @classmethod
+    def restored(cls, tuner: Any, trained: set[str], settings: dict[str, Any]) -> Self:
+        "The adapter that gave these `parts`."
+        adapter = cls.__new__(cls)
+        adapter._tuner, adapter.trained, adapter.settings = tuner, trained, settings
+        return adapter
 
     def merged(self) -> PreTrainedModel:
         "A copy of the encoder on the CPU, with the adapter added into its weights."

@@ -15,7 +15,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from copy import deepcopy
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import nn
@@ -166,6 +166,14 @@ class EncoderChunker(Chunker):
             )
         if not is_saved_model(self.arch):
             _check_embeddings(self.tokenizer, config.vocab_size)
+
+    @classmethod
+    def restored(cls, arch: str, revision: str | None, tokenizer: DocumentTokenizer, **settings: Any) -> Self:
+        "One whose settings have been checked before, and whose `arch` need not be at hand."
+        chunker = cls.__new__(cls)
+        Chunker.__init__(chunker, tokenizer, **settings)
+        chunker.arch, chunker.revision = arch, revision
+        return chunker
 
 
 def _check_embeddings(tokenizer: DocumentTokenizer, n_embeddings: int) -> None:

@@ -7,7 +7,7 @@ __all__ = ['ChunkLanguageModel']
 
 # %% ../../nbs/model/13_language_model.ipynb #b3485333
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Self
 
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoModelForMaskedLM
@@ -24,23 +24,28 @@ class ChunkLanguageModel(nn.Module):
 
     may_skip_parameters = True  # as Longformer does without global attention; DDP must be told
 
-    def __init__(
-        self,
+    def __init__(self, network: Any, has_new_head: bool = False, adapter: Adapter | None = None) -> None:
+        super().__init__()
+        self.network, self.has_new_head, self.adapter = network, has_new_head, adapter
+        use_quick_dropout(network)
+        self._layer_groups = layer_groups(self.encoder)
+
+    @classmethod
+    def pretrained(
+        cls,
         chunker: EncoderChunker,
         next_token: bool,
         config: Mapping[str, Any] | None = None,
         lora: Any = None,
         checkpoint_layers: bool = False,
-    ) -> None:
-        super().__init__()
+    ) -> Self:
+        "The language model of the `chunker`'s encoder."
         auto_class = AutoModelForCausalLM if next_token else AutoModelForMaskedLM
-        self.network, missing = load_pretrained(chunker.arch, config, chunker.revision, auto_class)
-        self.has_new_head = bool(missing)  # embedding models are published without theirs
-        prepare_encoder(self.network, checkpoint_layers=False)
-        prepare_encoder(self.encoder, checkpoint_layers)
-        self.adapter = None if lora is None else Adapter(self.encoder, lora)
-        use_quick_dropout(self.network)
-        self._layer_groups = layer_groups(self.encoder)
+        network, missing = load_pretrained(chunker.arch, config, chunker.revision, auto_class)
+        prepare_encoder(network, checkpoint_layers=False)
+        encoder = prepare_encoder(network.base_model, checkpoint_layers)
+        adapter = None if lora is None else Adapter(encoder, lora)
+        return cls(network, bool(missing), adapter)  # embedding models are published without their head
 
     @property
     def encoder(self) -> Any:

@@ -28,10 +28,10 @@ def with_values(matrix: csr_array, values: np.ndarray) -> csr_array:
     return csr_array((values.astype(np.float32), matrix.indices, matrix.indptr), matrix.shape)
 
 
-def of_unit_length(matrix: csr_array) -> csr_array:
-    "`matrix`, with each row scaled to length 1."
-    lengths = np.sqrt(matrix.power(2).sum(axis=1, dtype=float))
-    return with_values(matrix, matrix.data / lengths.repeat(np.diff(matrix.indptr)))
+def of_unit_length(values: np.ndarray, starts: np.ndarray) -> np.ndarray:
+    "The `values` of sparse rows with these `starts`, each row scaled to length 1."
+    rows = np.arange(len(starts) - 1).repeat(np.diff(starts))
+    return (values / np.sqrt(np.bincount(rows, values**2))[rows]).astype(np.float32)
 
 
 class LinearModel(NamedTuple):
@@ -122,7 +122,8 @@ def passage_rows(ngrams: Ngrams, n_windows: np.ndarray, idf: np.ndarray) -> csr_
     "The features of windows: which n-grams each has, by their rarity. Those whose `idf` is 0 don't count."
     is_used = idf[ngrams.features] > 0
     counts = window_counts(Ngrams(*(part[is_used] for part in ngrams)), n_windows, len(idf))
-    return of_unit_length(with_values(counts, idf[counts.indices]))
+    counts.data = of_unit_length(idf[counts.indices], counts.indptr)  # a new matrix costs more than a sentence's sums
+    return counts
 
 
 def damped(counts: np.ndarray) -> np.ndarray:
@@ -134,4 +135,5 @@ def whole_row(counts: np.ndarray, idf: np.ndarray) -> csr_array:
     "The features of a document with these `counts` of each n-gram."
     present = np.flatnonzero(counts).astype(np.int32)
     values = (damped(counts[present]) * idf[present]).astype(np.float32)
-    return of_unit_length(csr_array((values, present, np.array([0, len(present)], np.int32)), (1, len(idf))))
+    starts = np.array([0, len(present)], np.int32)
+    return csr_array((of_unit_length(values, starts), present, starts), (1, len(idf)))

@@ -45,6 +45,7 @@ _OF_FIRST_RELEASE = {
     "vectors": {"model.vector_cache": "VectorCache"},
 }
 _OF_SECOND_RELEASE = {
+    "distributed.equalized_learner": {"storage.exports": "home_path"},
     "estimator": {"apps.estimator": "LongDocClassifier"},
     "evaluate.metrics": {"train.metrics": "AtThreshold MicroF1 _share_of_answers", "targets.flags": "micro_f1"},
     "inference": {},

@@ -250,7 +250,7 @@ def saved_target(settings: Mapping[str, Any]) -> Target:
     labels, columns = settings["labels"] or [], settings["columns"] or ["label"]
     newer = {name: settings[name] for name in ("absent", "choices") if name in settings}
     newer["with_noes"] = tuple(settings.get("with_noes", ()))
-    kind = KINDS[settings["kind"]]
+    kind = Target if settings["kind"] is None else KINDS[settings["kind"]]
     return kind(settings["n_out"], labels, settings["add_na"], columns, settings["label_delim"], **newer)
 
 # %% ../../nbs/targets/01_kinds.ipynb #1a26d481

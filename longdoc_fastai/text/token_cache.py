@@ -165,10 +165,13 @@ __getattr__ = moved_from(__name__)
 
 
 class Documents(Sequence[Document]):
-    "Those at some `positions` of a `corpus`."
+    "Those at some `positions` of a `store`."
 
-    def __init__(self, corpus: TokenStore, positions: np.ndarray) -> None:
-        self.corpus, self.positions = corpus, positions
+    def __init__(self, store: TokenStore, positions: np.ndarray) -> None:
+        self.store, self.positions = store, positions
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.store, self.positions = state.get("store") or state["corpus"], state["positions"]  # its earlier name
 
     def __len__(self) -> int:
         return len(self.positions)
@@ -176,12 +179,12 @@ class Documents(Sequence[Document]):
     @property
     def keys(self) -> np.ndarray:
         "The `text_key` of each."
-        return self.corpus.keys[self.positions]
+        return self.store.keys[self.positions]
 
     def __getitem__(self, index: Any) -> Any:
         if isinstance(index, slice | np.ndarray):
-            return Documents(self.corpus, self.positions[index])
-        return self.corpus.document(self.positions[index])
+            return Documents(self.store, self.positions[index])
+        return self.store.document(self.positions[index])
 
 # %% ../../nbs/text/03_token_cache.ipynb #1f331dd2
 _SHARD_CHARACTERS, _SHARD_DOCUMENTS = 4_000_000, 10_000

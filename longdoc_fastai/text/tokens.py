@@ -83,8 +83,9 @@ def check_download(arch: str | Path, error: Exception) -> None:
 class DocumentTokenizer:
     "The tokenizer of `arch`, for whole documents. Safe to share between threads."
 
-    def __init__(self, arch: str | Path, revision: str | None = None) -> None:
-        self._pretrained = _load_tokenizer(arch, revision)
+    def __init__(self, arch: Any, revision: str | None = None) -> None:
+        "`arch` is a name, a folder, or what `without_paths` gave."
+        self._pretrained = _load_tokenizer(arch, revision) if isinstance(arch, str | Path) else arch
         self._configure()
         probes = map(
             self._backend.encode,
@@ -140,12 +141,16 @@ class DocumentTokenizer:
         ids = {*self.vocabulary().values()} - self._spellings.keys() | {*self.prefix, *self.suffix}
         return len(self._pretrained) if max(ids) >= n_embeddings else None
 
-    def __getstate__(self) -> dict[str, Any]:
-        pretrained = copy(self._pretrained)  # without the folders of this machine
-        for settings in (vars(pretrained), init_kwargs := dict(pretrained.init_kwargs)):
+    def without_paths(self) -> Any:
+        "A copy of transformers' tokenizer that names no folder of this machine."
+        pretrained = copy(self._pretrained)
+        pretrained.init_kwargs = dict(pretrained.init_kwargs)
+        for settings in (vars(pretrained), pretrained.init_kwargs):
             settings.update({name: without_folder(value) for name, value in settings.items() if isinstance(value, str)})
-        pretrained.init_kwargs = init_kwargs
-        return vars(self) | {"_pretrained": pretrained}
+        return pretrained
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_pretrained": self.without_paths()}
 
     def _configure(self) -> None:
         self._backend.no_truncation()

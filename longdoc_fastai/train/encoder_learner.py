@@ -7,7 +7,7 @@ __all__ = ['texts_fingerprint', 'labels_fingerprint', 'is_tensorboard', 'Encoder
 
 # %% ../../nbs/train/04_encoder_learner.ipynb #30c7d0ca
 import sys
-from collections import OrderedDict, defaultdict
+from collections import OrderedDict
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -17,13 +17,11 @@ import torch
 from fastai.data.load import DataLoader
 from fasttransform import compose_tfms
 
-from ..data.block import chunker_of, documents_of, inputs_of, text_input
+from ..data.block import chunker_of, documents_of, inputs_of
 from ..data.target_blocks import target_transform
 from ..distributed.agreement import fingerprint
-from ..distributed.equalized_learner import replaced
 from ..model.adapters import plain_encoder
 from ..model.encoders import EncoderChunker
-from ..text.tokens import without_folder
 from .step import RecoveringLearner
 
 # %% ../../nbs/train/04_encoder_learner.ipynb #fdfcbbba
@@ -94,15 +92,6 @@ class EncoderLearner(RecoveringLearner):
     def content_of(self, dl: DataLoader) -> dict[str, Any]:
         facts = chunker_of(dl).settings | {"texts": texts_fingerprint(dl), "max_chars": None}
         return facts | {"labels": labels_fingerprint(dl)}
-
-    def export(self, *args: Any, **kwargs: Any) -> None:
-        transform = text_input(self.dls.train_ds)[0]
-        cache = Path(transform.token_cache) if isinstance(transform.token_cache, str) else transform.token_cache
-        with (
-            replaced(self.chunker, arch=without_folder(self.chunker.arch)),
-            replaced(transform, token_cache=cache, marked=defaultdict(set)),  # whose keys are hashes of documents
-        ):
-            super().export(*args, **kwargs)
 
     def save_encoder(self, file: Any) -> Any:
         "Save the encoder alone to `path/model_dir/file`."

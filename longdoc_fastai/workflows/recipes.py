@@ -15,12 +15,13 @@ from typing import Any
 
 from fastai.data.block import CategoryBlock, RegressionBlock
 from fastai.data.core import DataLoaders
+from fastai.learner import Learner
 from fastai.torch_core import set_seed
 
 from ..corpus.history import History
 from ..data.dataloaders import ChunkedTextDataLoaders
 from ..data.target_blocks import target_of
-from ..io.tables import is_saved_dataset
+from ..io.tables import is_document_folder
 from ..learner.factory import longdoc_learner
 from ..learner.longdoc import LongDocLearner
 from ..storage.config import StoredModel, TorchConfig, open_saved_model
@@ -30,13 +31,9 @@ from ..train.metrics import usual_metrics
 from .loading import load_longdoc, with_sides_kept
 
 # %% ../../nbs/workflows/01_recipes.ipynb #fa2ac28c
-def _is_folder(source: Any) -> bool:
-    return isinstance(source, Path) and source.is_dir() and not is_saved_dataset(source)
-
-
 def training_data(source: Any, **options: Any) -> DataLoaders:
     "Loaders for a table, its file or a folder, with the `options` of the factory that reads it."
-    if _is_folder(source):
+    if is_document_folder(source):
         return ChunkedTextDataLoaders.from_folder(source, **options)
     if "folder" in options:
         return ChunkedTextDataLoaders.from_files(source, **options)
@@ -53,7 +50,7 @@ def _saved_defaults(saved: StoredModel[TorchConfig], source: Any, given: Mapping
             "A saved model brings its own encoder, and cannot bring code. Leave arch out, or use load_longdoc."
         )
     defaults = saved.chunking("continue_longdoc", given.get("clean")) | {"arch": saved.folder}
-    if _is_folder(source):
+    if is_document_folder(source):
         return defaults
     if "label_col" not in given:
         defaults |= {"label_col": target.columns, "label_delim": target.label_delim, "absent": target.absent}
@@ -77,9 +74,7 @@ class Recipe:
     ) -> None:
         set_seed(seed)
         self.start, self.seed, self.precision = start, seed, precision
-        for_learner = {*signature(longdoc_learner).parameters, "metrics", "loss_func", "opt_func", "cbs", "wd"} - {
-            "arch"
-        }
+        for_learner = {*signature(longdoc_learner).parameters, *signature(Learner).parameters} - {"arch", "path"}
         self.options = {name: options.pop(name) for name in options.keys() & for_learner}
         self.keeps_head = False
         if start is None:
