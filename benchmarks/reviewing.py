@@ -6,25 +6,31 @@ import pandas as pd
 from longdoc_fastai import LongDocLearner
 
 
+def review_by_kind(
+    learn: LongDocLearner, outputs: np.ndarray, given: np.ndarray, true: np.ndarray, share: float
+) -> dict[str, float]:
+    """Of the answers that `review=share` doesn't flag: their share, and how many are right, for each kind."""
+    target, review = learn.target, learn.predictor.reviewer(share)
+    withheld = target.are_withheld(given, review.record.review_rows.targets)
+    unflagged = ~review.outlook.cuts.flags(target.confidences(outputs, given), withheld)
+    right = target.are_right(given, true)[0]
+    found = {"unflagged": unflagged.mean(), "said missed": review.outlook.missed}
+    found["missed"] = (withheld & unflagged & ~right).sum() / (
+        ~target.are_withheld(true, review.record.review_rows.targets)
+    ).sum()
+    for name, kind in {"given": unflagged & ~withheld, "withheld": unflagged & withheld}.items():
+        found[f"{name} right"] = right[kind].mean() if kind.any() else np.nan
+    return {f"{name} at {share}": value for name, value in found.items()}
+
+
 def review_figures(learn: LongDocLearner, test: pd.DataFrame, share: float) -> dict[str, float]:
-    """How many answers and rows `review=share` marks, and how many of the other answers are right, in percent."""
-    table, target = learn.predict_df(test.text, review=share), learn.target
-    if target.choices:
-        truths = pd.DataFrame(test.label.tolist(), test.index)
-        right = [table[f"prediction_{name}"] == truths[name] for name in target.columns]
-        marked = [table[f"needs_review_{name}"] for name in target.columns]
-    elif target.has_threshold:
-
-        def holding(column: pd.Series) -> np.ndarray:
-            return np.array([[label in row for label in target.labels] for row in column])
-
-        right, marked = holding(table.prediction) == holding(test.label), holding(table.labels_to_review)
-    else:
-        right, marked = table.prediction == test.label, table.needs_review
-    right, marked = np.array(right), np.array(marked)
-    found = {"answers marked": marked.mean(), "rows marked": table.needs_review.mean()}
-    found["others right"] = np.nan if marked.all() else right[~marked].mean()
-    return {f"{name} at {share}": 100 * value for name, value in found.items()}
+    """`review_by_kind` for the rows of `test`, in percent."""
+    if learn.target.choices:
+        test = test.join(pd.DataFrame(test.label.tolist(), test.index))
+    dl = learn.dls.test_dl(test, with_labels=True)
+    outputs, true, given = (part.numpy() for part in learn.get_preds(dl=dl, with_decoded=True))
+    found = review_by_kind(learn, outputs, given, true.reshape(len(true), -1), share)
+    return {name: 100 * value for name, value in found.items()}
 
 
 def evidence_found(learn: LongDocLearner, test: pd.DataFrame) -> dict[str, float]:

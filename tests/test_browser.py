@@ -1,4 +1,4 @@
-"""The explanation's page, in Chromium."""
+"""The explanation's page and the report, in Chromium."""
 
 import shutil
 from pathlib import Path
@@ -48,3 +48,16 @@ def test_the_page_follows_the_theme_and_fits_a_phone(browser, explanation, theme
     page.goto(Path("page.html").resolve().as_uri())
     assert page.locator("mark").first.evaluate("mark => getComputedStyle(mark).color") == ink
     assert page.evaluate("document.documentElement.scrollWidth") <= 360
+
+
+def test_the_report_opens_on_its_verdict_and_folds_the_tables_away(browser, arch):
+    learn = make_learner(arch, make_df(30, 0).replace({"label": {"red": LABEL}}), {"bs": 30}, token_budget=1024)
+    learn.fine_tune(0)
+    (evaluation := learn.evaluate()).save("report.html")
+    page = browser.new_page(viewport={"width": 360, "height": 700})
+    page.goto(Path("report.html").resolve().as_uri())
+    shown = page.inner_text("body")
+    assert shown.index(evaluation.verdict) < shown.index(LABEL) < shown.index("Would more labels help?")
+    assert "macro_f1" not in shown and page.locator("polyline").is_visible() and not page.locator("#planted").count()
+    page.click("text=All figures")
+    assert "macro_f1" in page.inner_text("body") and page.evaluate("document.documentElement.scrollWidth") <= 360

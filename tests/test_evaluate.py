@@ -28,8 +28,8 @@ def true_and_given(kind, df, table):
 @pytest.mark.parametrize("kind", list(KINDS)[:4])
 def test_the_figures_equal_scikit_learns(arch, kind):
     learn = trained(arch, kind)
-    for data, df in ((None, learn.dls.valid_ds.items), (TEST, TEST)):
-        found, (true, given) = learn.evaluate(data), true_and_given(kind, df, learn.predict_df(df))
+    for df in (noisy_df(120, seed=2), TEST):
+        found, (true, given) = learn.evaluate(df), true_and_given(kind, df, learn.predict_df(df))
         is_multi = learn.target.has_threshold
         assert found.summary[learn.target.metric] == pytest.approx(metrics.f1_score(true, given, average="micro"))
         assert found.summary.macro_f1 == pytest.approx(metrics.f1_score(true, given, average="macro"))
@@ -47,10 +47,9 @@ def test_the_figures_equal_scikit_learns(arch, kind):
         assert (
             scores["commonest label"] < scores.low < scores.model < scores.high and scores["words alone"] > scores.low
         )
-        assert ("also served to choose" in found._repr_html_()) == (data is None)
     if kind == "single":
         assert found.confusion[None].to_numpy().tolist() == metrics.confusion_matrix(true, given).tolist()
-        assert scores["commonest label"] == true.value_counts(normalize=True).max()
+        assert scores["commonest label"] == (true == learn.dls.train.items.label.mode()[0]).mean()
         assert scores.high - scores.low == pytest.approx(
             3.92 * (scores.model * (1 - scores.model) / 50) ** 0.5, rel=0.2
         )
@@ -71,8 +70,11 @@ def test_a_loaded_model_reads_a_file_and_knows_the_rows_that_it_has_met(arch, ki
     TEST.to_csv("test.csv")
     loaded = load_longdoc("model")
     pd.testing.assert_series_equal(loaded.evaluate("test.csv").summary, learn.evaluate(TEST).summary, atol=1e-6)
-    notes = " ".join(loaded.evaluate(noisy_df(70)).notes)
-    assert "trained on 60 of these 70" in notes and "10 of these rows also served" in notes
+    partly_known = loaded.evaluate(noisy_df(70))
+    assert (
+        partly_known.documents == list(range(60, 70)) and "60 other document(s) are left out" in partly_known.notes[0]
+    )
+    np.testing.assert_array_equal(partly_known.outputs, learn.evaluate().outputs[:10])
     with pytest.raises(ValueError, match="no labelled rows"):
         loaded.evaluate()
 

@@ -41,15 +41,17 @@ class LengthScorer(Scorer):
         self.means = means
 
     @classmethod
-    def fit(cls, corpus, likelihood, folds, shows_progress):
+    def fit(cls, corpus, likelihood, shows_progress):
         rows = [corpus.chunker.rows(document) for document in corpus.train.documents]
         lengths, y = np.array([(one != PAD).sum() for one in rows]), corpus.train.targets[:, 0]
 
-        def fitted(is_used):
-            return cls(np.array([lengths[is_used & (y == label)].mean() for label in range(corpus.target.n_out)]))
+        def fitted(taught):
+            return cls(np.array([lengths[taught][y[taught] == label].mean() for label in range(corpus.target.n_out)]))
 
-        held_out = np.stack([fitted(folds != fold).scores(one) for fold, one in zip(folds, rows, strict=True)])
-        return fitted(folds >= 0), held_out
+        def run(trial):
+            return np.stack([fitted(trial.taught).scores(rows[row]) for row in trial.scored])
+
+        return fitted(slice(None)), corpus.inner_folds.scores(run)
 
     def scores(self, rows):
         return -abs((rows != PAD).sum() - self.means)[None]

@@ -9,7 +9,9 @@ from hypothesis import strategies as st
 from targets import KINDS, noisy_df, trained
 
 from longdoc_fastai import Sections, load_learner, load_longdoc
-from longdoc_fastai.predict.review import confidence_cut
+from longdoc_fastai.predict.review import confidence_cut, outlook_of
+from longdoc_fastai.storage.record import ScoredRows
+from longdoc_fastai.targets.kinds import SeveralLabels
 from longdoc_fastai.text.sentences import sentences_around
 
 TEST = noisy_df(300, seed=1)
@@ -47,9 +49,27 @@ def test_with_several_answers_each_has_its_mark(arch):
     assert table.needs_review_label.mean() > table.needs_review_shade.mean()
 
 
+def rare_labels(n, rng):
+    """Twenty labels that one document in thirty has, and true probabilities that rarely pass 0.9."""
+    probabilities = np.where(rng.random((n, 20)) < 0.05, rng.uniform(0.2, 0.92, (n, 20)), 0.005)
+    return ScoredRows.of(probabilities, (rng.random((n, 20)) < probabilities).astype(float))
+
+
+@pytest.mark.parametrize("share", [0.8, 0.95])
+def test_easy_negatives_do_not_fill_the_figure_for_the_given_labels(share):
+    rng, target = np.random.default_rng(0), SeveralLabels(20, list(range(20)))
+    outlook, new = outlook_of(share, rare_labels(1500, rng), target, lambda p: p > 0.5), rare_labels(8000, rng)
+    is_given, is_true = new.outputs > 0.5, new.targets > 0
+    unflagged = ~outlook.cuts.flags(np.maximum(new.outputs, 1 - new.outputs), ~is_given)
+    assert is_true[is_given].mean() < 0.75 and (~is_true)[~is_given & unflagged].mean() >= share
+    assert is_true[is_given & unflagged].mean() >= share if share == 0.8 else not (is_given & unflagged).any()
+    assert outlook.missed == pytest.approx((is_true & ~is_given & unflagged).sum() / is_true.sum(), abs=0.04)
+    assert f"{outlook.missed:.0%} of the true labels are missed" in outlook.in_words(share)
+
+
 def test_what_the_rows_cannot_support_is_marked_and_explained(arch):
     learn = trained(arch, "single")
-    with pytest.warns(UserWarning, match="120 validation rows support at most 0.[89]"):
+    with pytest.warns(UserWarning, match="120 held-out rows support at most 0.[89]"):
         assert learn.predict_df(TEST[:9], review=0.999).needs_review.all()
     learn.save_pretrained("model", with_validation=False)
     with pytest.warns(UserWarning, match="no validation rows"):

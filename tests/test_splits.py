@@ -28,11 +28,11 @@ def test_is_valid_is_used_unless_a_random_split_is_asked_for_and_every_way_in_sp
     assert valid_texts(ChunkedTextDataLoaders.from_csv("a.csv", arch=arch, seed=0)) == expected
     CliRunner().invoke(main, ["train", "a.csv", "--out", "model", "--arch", arch, "--epochs", "0"])
     assert valid_texts(load_longdoc("model", DF).dls) == expected
-    assert len(valid_texts(make_dls(arch, df, valid_col=None, valid_pct=0.2))) == 8
+    assert len(valid_texts(make_dls(arch, df, valid_col=None, valid_pct=0.2, seed=0))) == 8
 
 
 def test_copies_stay_on_one_side_of_a_random_split(arch):
-    dls = make_dls(arch, pd.concat([DF] * 4), valid_col=None)
+    dls = make_dls(arch, pd.concat([DF] * 4), valid_col=None, seed=0)
     assert len(dls.valid_ds) == 32 and set(dls.valid.items.text).isdisjoint(dls.train.items.text)
 
 
@@ -48,7 +48,7 @@ def test_a_loaded_model_gets_the_split_that_it_had_and_never_validates_on_a_trai
     assert set(valid_texts(load_longdoc("model", grown).dls)) - {"w1 w1"} == set(valid_texts(learn.dls))
     assert set(valid_texts(load_longdoc("model", DF, valid_pct=0.5).dls)) <= set(valid_texts(learn.dls))
     assert not valid_texts(load_longdoc("model", DF, valid_pct=0).dls)
-    for data in (DF.assign(is_valid=DF.index < 20), make_dls(arch, grown[1:], valid_col=None, valid_pct=0.5)):
+    for data in (DF.assign(is_valid=DF.index < 20), make_dls(arch, grown[1:], valid_col=None, valid_pct=0.5, seed=0)):
         with pytest.raises(ValueError, match=r"trained on \d+ of these 20 validation rows"):
             load_longdoc("model", data)
     learn.save_pretrained("model", with_validation=False)
@@ -69,7 +69,7 @@ def test_a_class_with_one_row_stays_in_training_and_other_splits_stay_fastais(ar
 
 def test_a_validation_set_that_rare_labels_have_emptied_is_named(arch):
     with pytest.warns(UserWarning, match="Only 0 of the 8 rows"):
-        make_dls(arch, DF.assign(label=[["a", f"t{i}"] for i in range(40)]), valid_col=None)
+        make_dls(arch, DF.assign(label=[["a", f"t{i}"] for i in range(40)]), valid_col=None, seed=0)
 
 
 def test_stratify(arch):

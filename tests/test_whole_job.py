@@ -59,7 +59,7 @@ def test_the_whole_job():
     assert "new head" in result.stderr and load_longdoc("next").target.labels == ["lease", "loan", "other"]
     new.to_csv("truth.csv")
     result = longdoc("evaluate", "model", "truth.csv", "--folder", "new", "--out", "test.html")
-    assert result.stdout.splitlines()[1].split()[:2] == ["accuracy", "1.0"] and Path("test.html").exists()
+    assert "gets 100% of the answers right" in result.stdout and Path("test.html").exists()
 
 
 @pytest.mark.parametrize("source", ["in", "new.csv"])
@@ -154,7 +154,8 @@ def test_going_on_twice_remembers_the_first_training(arch):
     trained(arch, "single").save_pretrained("first")
     noisy_df(40, seed=7).drop(columns="is_valid").to_csv("more.csv")
     longdoc("train", "more.csv", "--from", "first", "--out", "second", "--epochs", 0, "--freeze-epochs", 1)
-    assert "trained on 60 of these 60" in load_longdoc("second").evaluate(noisy_df(200)[:60]).notes[0]
+    with pytest.raises(ValueError, match=r"60 document\(s\) are left out, because the model was trained on them"):
+        load_longdoc("second").evaluate(noisy_df(200)[:60])
 
 
 def test_a_models_own_answers_are_not_taken_for_checked_labels(arch):

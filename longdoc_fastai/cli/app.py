@@ -150,7 +150,11 @@ _learner = _options(
     click.option("--stratify", is_flag=True, help="Draw the same share of each class for validation."),
     click.option("--valid-col", help="The column that marks the validation rows."),
     click.option("--valid-pct", type=float, help="Or the share of rows to draw for validation.  [default: 0.2]"),
-    click.option("--seed", type=click.IntRange(0, 2**32 - 1), default=0, show_default=True, help="Of split and run."),
+    click.option("--group-col", help="The column of groups, such as authors, that must stay on one side of the split."),
+    click.option("--part-copies", is_flag=True, help="Let near copies fall on both sides of the split."),
+    click.option(
+        "--seed", type=click.IntRange(0, 2**32 - 1), help="Of the split and the run.  [default: by hashes; 0]"
+    ),
     click.option("--arch", help="The encoder: a hub name or a folder.  [default: google-bert/bert-base-uncased]"),
     click.option("--revision", help="Of the encoder on the hub: a branch, a tag or a commit."),
     click.option("--bs", type=int, help="Documents in a batch, on each rank.  [default: 8]"),
@@ -225,11 +229,14 @@ def explain(**options: Any) -> object:
 @click.argument("model", type=_EXISTING)
 @click.argument("source", type=_EXISTING)
 @click.option("--out", type=_NEW, help="The HTML report to write.")
+@click.option("--doubtful", type=_NEW, help="An xlsx or csv file for the labels that the model disputes.")
 @_options(_overwrite, _table, _labelled, _reading)
 def evaluate(**options: Any) -> object:
     """Show how good MODEL is on the labelled documents of SOURCE."""
     evaluation = _module("cli.inspecting").evaluate(**options)
-    return f"{evaluation!r}\n\n{evaluation.per_label.round(3).to_string()}"
+    if not evaluation.has_enough:
+        return repr(evaluation)
+    return f"{evaluation!r}\n\n{evaluation.overview.round(2).to_string(na_rep='')}"
 
 # %% ../../nbs/cli/07_app.ipynb #6dacc39f
 @_command

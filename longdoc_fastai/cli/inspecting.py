@@ -10,18 +10,25 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
+
 from longdoc_fastai.cli.sources import (
     TEXT,
     check_model_replaceable,
+    check_output,
     check_page,
     is_folder,
     stream_documents,
     table_arguments,
 )
+from ..data.evaluation_data import labelled_loader
 from ..evaluate.explanation import Explanation
 from ..evaluate.report import Evaluation
 from ..io.documents import read_document
+from ..io.sheets import write_workbook
+from ..io.writers import writer_for
 from ..model.onnx_export import ExportCheck
+from ..utils.own_output import writing_table
 from ..workflows.loading import load_longdoc
 
 # %% ../../nbs/cli/06_inspecting.ipynb #be6805db
@@ -46,18 +53,39 @@ def explain(
     return explanation
 
 
-def evaluate(model: Path, source: Path, out: Path | None = None, overwrite: bool = False, **options: Any) -> Evaluation:
-    "The evaluation on the labelled documents of `source`, which is also written to the page `out`."
+def evaluate(
+    model: Path,
+    source: Path,
+    out: Path | None = None,
+    doubtful: Path | None = None,
+    overwrite: bool = False,
+    **options: Any,
+) -> Evaluation:
+    "The evaluation on the labelled documents of `source`. `out` gets its page, and `doubtful` the disputed labels."
     if out:
         check_page(out, source, overwrite)
+    if doubtful:
+        check_output(doubtful, source, overwrite)
     is_folder(source, options)
-    learn = load_longdoc(
-        model, **{name: options.pop(name) for name in ("max_chars", "token_budget") if name in options}
-    )
-    evaluation = learn.evaluate(source, **table_arguments(options))
+    opening = {name: options.pop(name) for name in ("max_chars", "token_budget") if name in options}
+    learn = load_longdoc(model, **opening)
+    dl = labelled_loader(learn.dls, learn.target, source, **table_arguments(options))
+    if doubtful:
+        _write_doubtful(learn.doubtful_labels(dl).reset_index(), doubtful, overwrite)
+    evaluation = learn.evaluate(dl)
     if out:
         evaluation.save(out)
     return evaluation
+
+
+def _write_doubtful(table: pd.DataFrame, out: Path, overwrite: bool) -> None:
+    write = None if out.suffix.lower() == ".xlsx" else writer_for(out, {})
+    with writing_table(out, overwrite) as file:
+        if write:
+            write([table], file)
+        else:
+            write_workbook({"Doubtful labels": table}, file)
+    print(f"The {len(table):,} label(s) that the model disputes are in {out}, the most doubtful first.")
 
 
 def export(

@@ -27,6 +27,10 @@ def _as_arguments(options: dict[str, Any]) -> dict[str, Any]:
         if "y_block" in arguments:
             raise ValueError("The labels are either classes or numbers. Give --classes or --regression.")
         arguments["y_block"] = CategoryBlock()
+    if arguments.pop("part_copies", False):
+        if "group_col" in arguments:
+            raise ValueError("--group-col keeps groups together, and --part-copies parts them. Give one of them.")
+        arguments["group_col"] = False
     if arguments.pop("no_words", False):
         arguments["words"] = False
     if file := arguments.get("descriptions"):
@@ -40,7 +44,9 @@ def _as_arguments(options: dict[str, Any]) -> dict[str, Any]:
 def recipe_for(source: Path, **options: Any) -> Recipe:
     "The recipe of a command with these `options`."
     arguments = _as_arguments(options)
-    is_folder(source, arguments)  # which refuses a table's options for a folder
+    is_folder(
+        source, [name for name, value in arguments.items() if value is not False]
+    )  # which refuses a table's options for a folder
     return Recipe(source, **arguments)
 
 

@@ -209,6 +209,8 @@ def predict(
         job = _Job(answering, opened.text_col, None)
         write_csv(job.tables(groups), out)
     print(f"Predicted {job.n_done - len(job.errors):,} document(s).")
+    if answering.review and not answering.review.warning:
+        print(answering.review.summary)
     if job.errors:
         raise ValueError(
             f"{len(job.errors):,} document(s) could not be read, and have a row with an error:{listed(job.errors)}"

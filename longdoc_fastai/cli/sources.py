@@ -45,7 +45,7 @@ def _as_position(column: Any) -> Any:
 
 
 _TABLE_OPTIONS = {"text_col", "label_col", "valid_col", "id_col", "header", "delimiter", "quoting", "sheet"}
-_TABLE_OPTIONS |= {"decimal", "thousands", "evidence_col", "folder", "file_col"}
+_TABLE_OPTIONS |= {"decimal", "thousands", "evidence_col", "folder", "file_col", "group_col"}
 
 
 def is_folder(source: Path, options: Iterable[str]) -> bool:

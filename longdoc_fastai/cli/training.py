@@ -6,6 +6,7 @@
 __all__ = ['train']
 
 # %% ../../nbs/cli/05_training.ipynb #50e750fc
+import re
 import shutil
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,13 +19,16 @@ from fastai.torch_core import rank_distrib, set_seed
 
 from .learners import recipe_for
 from .sources import check_model_replaceable
+from ..corpus.documents import Corpus
 from ..data.as_corpus import corpus_of
-from ..evaluate.report import REPORT_TITLE
+from ..data.dataloaders import all_rows
+from ..evaluate.report import REPORT_TITLE, Evaluation
+from ..evaluate.scores import LEAST_GROUPS
 from ..learner.longdoc import LongDocLearner
 from ..storage.config import USUAL_FILES
 from ..storage.folder import check_destination
 from ..text.tokens import is_saved_model
-from ..train.resume import ResumeCallback
+from ..train.resume import ResumeCallback, checkpoint_version
 from ..utils.own_output import check_replaceable
 from ..utils.whole_files import remove_partial_files
 from ..workflows.cross_validation import evaluate_folds
@@ -46,6 +50,11 @@ class _Run:
     @property
     def files(self) -> tuple[Path, Path]:
         return self.out.absolute() / f"{self.name}.ckpt", self.out.absolute() / f".longdoc-{self.name}-best.pth"
+
+    @property
+    def trains_encoder(self) -> bool:
+        "Whether the run is more than a warm-up on cached vectors, which scores its own folds."
+        return self.epochs > 0 or self.freeze_epochs is not None
 
     def _trackers(self, learn: LongDocLearner) -> list[Any]:
         if not (self.patience or self.keep_best):
@@ -79,6 +88,32 @@ def _report_file(out: Path) -> Path:
     )
 
 
+def _is_our_checkpoint(file: Path) -> bool:
+    return bool(re.fullmatch(r"resume|fold-\d+", file.stem))
+
+
+def _folds_for_few(corpus: Corpus) -> int:
+    "How often to train again, for a report on all rows."
+    if len(set(corpus.groups.numbers)) < LEAST_GROUPS:
+        return 0
+    if rank_distrib() == 0:
+        print(
+            f"With {len(corpus.train):,} documents, the model learns from all, and five more runs give its report. "
+            "For one run, pass --epochs 0, or keep rows back with --valid-pct."
+        )
+    return 5
+
+
+def _evaluation(learn: LongDocLearner, by_folds: Evaluation | None) -> Evaluation | None:
+    "On the user's validation rows, or else on all that have held-out scores."
+    record, corpus = learn.current_record(), learn.corpus
+    if record is None or not len(record.current_rows):
+        return None
+    takes_all = record.training_is_current and not (corpus.has_own_split and corpus.has_validation)
+    evaluation = learn.evaluate(all_rows(learn.dls) if takes_all else None)
+    return replace(evaluation, notes=by_folds.notes) if by_folds else evaluation
+
+
 def train(
     source: Path,
     out: Path,
@@ -99,7 +134,15 @@ def train(
     check_destination(out, USUAL_FILES)
     report = _report_file(out)
     check_replaceable(report, overwrite)
-    recipe = recipe_for(source, **options)
+    run = _Run(out, epochs, lr, freeze_epochs, checkpoint_every, split_docs, keep_last, patience, keep_best)
+    is_earlier_run = any(checkpoint_version(file) < 3 for file in out.glob("*.ckpt") if _is_our_checkpoint(file))
+    recipe = recipe_for(source, **{"seed": 0} | options if is_earlier_run else options)  # as that release split it
+    learns_from_all = False
+    if not (is_earlier_run or patience or keep_best):
+        needs_runs = run.trains_encoder or options.get("chunk_pool") == "lstm"
+        learns_from_all = recipe.learn_from_all_if_few(needs_runs)
+        if learns_from_all and needs_runs and not folds:
+            folds = _folds_for_few(corpus_of(recipe.dls))
     if not overwrite:
         corpus = corpus_of(recipe.dls)
         goes_on_in_place = recipe.start is not None and recipe.start.resolve() == out.resolve()
@@ -109,7 +152,6 @@ def train(
     learn = recipe.learner(recipe.dls)
     out.mkdir(parents=True, exist_ok=True)
     TemporaryFile(dir=out).close()  # a folder that cannot be written to shows now, not after the training
-    run = _Run(out, epochs, lr, freeze_epochs, checkpoint_every, split_docs, keep_last, patience, keep_best)
     runs, evaluation = [replace(run, name=f"fold-{fold + 1}") for fold in range(folds)], None
     if runs:
         del learn
@@ -125,9 +167,11 @@ def train(
         learn = recipe.learner(recipe.dls)
     with learn.distrib_ctx(split_docs=split_docs):
         run.fit(learn)
+        if evaluation and learns_from_all:
+            learn.adopt_folds(evaluation.rows)
         learn.save_pretrained(out)
-        if evaluation is None and len(learn.dls.valid_ds):
-            evaluation = learn.on_one_rank("evaluate", learn.evaluate)
+        if evaluation is None or learns_from_all:
+            evaluation = learn.on_one_rank("evaluate", lambda: _evaluation(learn, evaluation))
     if rank_distrib() == 0:
         for one in (run, *runs):
             one.clean_up()
@@ -136,4 +180,6 @@ def train(
         report.unlink(missing_ok=True)  # it was an earlier model's
         if evaluation:
             evaluation.save(report, with_names=False)
-            print(f"The report is {report}.\n{evaluation!r}")
+            print(f"The report is {report}.\n\n{evaluation!r}")
+        else:
+            print("There is no report, because too few labelled documents could be held out.")

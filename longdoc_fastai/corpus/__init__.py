@@ -1,4 +1,4 @@
-"""Of which documents: their labels, marked passages, split and folds. No torch."""
+"""Of which documents: their labels, marked passages, groups, split and folds. No torch."""
 
 from ..storage.pickles import moved_from
 

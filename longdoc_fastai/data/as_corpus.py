@@ -7,31 +7,43 @@ __all__ = ['labelled_documents', 'corpus_of']
 
 # %% ../../nbs/data/09_as_corpus.ipynb #a1c195ce
 from functools import partial
+from typing import Any
 
+import pandas as pd
 from fastai.data.core import DataLoaders
 from fastai.data.load import DataLoader
 
 from ..corpus.documents import Corpus, LabelledDocuments
-from .block import chunker_of, documents_of, row_names, text_input
+from ..corpus.history import History
+from .block import chunker_of, documents_of, inputs_of, row_names, splitting_of, text_input
 from .labelled_tables import holds_own_answers
 from .marked_rows import marks_of
+from .splits import group_names
 from .target_blocks import read_target, target_of
 
 # %% ../../nbs/data/09_as_corpus.ipynb #82412738
-def labelled_documents(dl: DataLoader) -> LabelledDocuments:
-    "The rows of `dl`, in the order of its data set."
-    dataset = dl.dataset
+def labelled_documents(dl: DataLoader, group_col: Any = None) -> LabelledDocuments:
+    "The rows of `dl`, in the order of its data set. `group_col` serves if its factory had none."
+    dataset, documents = dl.dataset, documents_of(dl)
+    transform, rows = text_input(dataset)
+    own = splitting_of(dataset).group_col
+    group_col = group_col if own is None else own
+    has_groups = group_col is not False and isinstance(rows.items, pd.DataFrame) and group_col in rows.items
+    find_sketches = partial(transform.sketches, documents.keys, partial(inputs_of, transform, rows))
     return LabelledDocuments(
-        documents_of(dl),
-        row_names(text_input(dataset)[1]),
+        documents,
+        row_names(rows),
         partial(read_target, dataset),
         partial(marks_of, dataset),
         are_checked=not holds_own_answers(dataset.items),
+        find_sketches=None if group_col is False else find_sketches,
+        group_names=group_names(rows.items[group_col]) if has_groups else None,
     )
 
 
-def corpus_of(dls: DataLoaders, n_out: int = 0) -> Corpus:
-    "The corpus of `dls`, for a model of `n_out` outputs."
+def corpus_of(dls: DataLoaders, n_out: int = 0, history: History | None = None) -> Corpus:
+    "The corpus of `dls`, for a model of `n_out` outputs that has this `history`."
     train = labelled_documents(dls.train)
     valid = labelled_documents(dls.valid) if len(dls.loaders) > 1 else train[:0]
-    return Corpus(chunker_of(dls), target_of(dls.train_ds, n_out), train, valid)
+    target, is_drawn = target_of(dls.train_ds, n_out), splitting_of(dls.train_ds).is_drawn
+    return Corpus(chunker_of(dls), target, train, valid, history or History(), has_own_split=not is_drawn)

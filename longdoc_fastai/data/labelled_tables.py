@@ -62,7 +62,8 @@ def _without_failed_rows(df: pd.DataFrame) -> pd.DataFrame:
 def read_labelled(file: Path, first_col: Hashable, options: Mapping[str, Any], **form: Any) -> pd.DataFrame:
     "The table in `file`, with `first_col` as texts, and the labels that those `options` of `from_df` name."
     marks, label_cols = (form.pop("decimal", None), form.pop("thousands", None)), label_columns(options)
-    columns = [first_col, *label_cols, *([] if options.get("valid_col") is None else [options["valid_col"]])]
+    splitting = [options.get(name) for name in ("valid_col", "group_col")]
+    columns = [first_col, *label_cols, *(name for name in splitting if name is not None and name is not False)]
     optional = [name for name in [options.get("evidence_col")] if isinstance(name, str)]
     table = Table(file, columns, optional, max_chars=options.get("max_chars", MAX_CHARS), **form)
     table = replace(table, class_names=wants_class_names(options.get("y_block"), options.get("vocab")))

@@ -57,7 +57,13 @@ class BasePredictor:
         self, texts: Any, text_col: Hashable | None = None, *, review: float | None = None, allow_scans: bool = False
     ) -> pd.DataFrame:
         "As `LongDocLearner.predict_df`."
-        return self.answer(self.items_of(texts, text_col), self.reviewer(review), allow_scans=allow_scans).predictions()
+        items, reviewer = self.items_of(texts, text_col), self.reviewer(review)
+        table = self.answer(items, reviewer, allow_scans=allow_scans).predictions()
+        if reviewer:
+            table.attrs["review"] = reviewer.summary
+            if self.shows_progress and not reviewer.warning:
+                print(reviewer.summary)
+        return table
 
     def evidence_df(
         self, texts: Any, top: int = 1, text_col: Hashable | None = None, *, allow_scans: bool = False

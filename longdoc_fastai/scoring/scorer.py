@@ -26,10 +26,8 @@ class Scorer(ABC):
 
     @classmethod
     @abstractmethod
-    def fit(
-        cls, corpus: Corpus, likelihood: "Likelihood", folds: np.ndarray, shows_progress: bool
-    ) -> tuple[Self, np.ndarray | None]:
-        "The scorer, and if there are several `folds`, the held-out `[documents, parts, outputs]` scores."
+    def fit(cls, corpus: Corpus, likelihood: "Likelihood", shows_progress: bool) -> tuple[Self, np.ndarray | None]:
+        "The scorer, and its `[documents, parts, outputs]` held-out scores, as `corpus.inner_folds.scores` joins them."
 
     @abstractmethod
     def scores(self, rows: np.ndarray) -> np.ndarray:

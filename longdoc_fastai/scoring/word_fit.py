@@ -19,6 +19,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..corpus.documents import Corpus
+from ..corpus.folds import Folds, Trial
 from ..corpus.marks import overlaps
 from longdoc_fastai.scoring.ngrams import (
     LEAST_DOCUMENTS,
@@ -102,26 +103,24 @@ class _Batches:
         self, read: Callable[[int], _Features], folds: np.ndarray, shape: tuple[int, int], file: IO[bytes]
     ) -> None:
         self.shape, self._file, self._size = shape, file, 0
-        self._kept: list[tuple[int, _Batch | int]] = []
-        for fold in np.unique(folds):
-            waiting, size = {}, 0
-            members = np.flatnonzero(folds == fold).tolist()
-            for i in members:
-                waiting[i] = read(i)
-                size += waiting[i].matrix.nnz + waiting[i].matrix.shape[0] * shape[1]
-                if size > 2**20 or i == members[-1]:
-                    self._keep(int(fold), _batch(waiting))
-                    waiting, size = {}, 0
+        self._kept: list[tuple[np.ndarray, _Batch | int]] = []
+        waiting, size, order = {}, 0, folds.argsort(kind="stable").tolist()
+        for i in order:
+            waiting[i] = read(i)
+            size += waiting[i].matrix.nnz + waiting[i].matrix.shape[0] * shape[1]
+            if size > 2**20 or i == order[-1]:
+                self._keep(_batch(waiting))
+                waiting, size = {}, 0
 
-    def _keep(self, fold: int, batch: _Batch) -> None:
+    def _keep(self, batch: _Batch) -> None:
         self._size += 16 * batch.matrix.nnz + 4 * sum(batch.matrix.shape)
-        self._kept.append((fold, batch if self._size < MOST_BYTES else self._file.tell()))
+        self._kept.append((batch.documents, batch if self._size < MOST_BYTES else self._file.tell()))
         if self._size >= MOST_BYTES:
             pickle.dump(batch, self._file, protocol=5)
 
-    def of(self, is_wanted: Callable[[int], bool]) -> Iterator[_Batch]:
-        "Those of some folds."
-        for batch in (batch for fold, batch in self._kept if is_wanted(fold)):
+    def holding(self, is_wanted: np.ndarray) -> Iterator[_Batch]:
+        "Those that have any document that `is_wanted`."
+        for batch in (batch for documents, batch in self._kept if is_wanted[documents].any()):
             if isinstance(batch, int):
                 self._file.seek(batch)
             yield pickle.load(self._file) if isinstance(batch, int) else batch
@@ -138,30 +137,30 @@ class _Problem(NamedTuple):
     n_steps: int
     penalty: float
 
-    def _loss(self, batch: _Batch, rows: Tensor) -> Tensor:
-        owners = torch.from_numpy(batch.owners)
+    def _loss(self, batch: _Batch, rows: Tensor, is_taught: np.ndarray) -> Tensor:
+        owners, counts = torch.from_numpy(batch.owners), is_taught[batch.documents]
         scores = soft_maximum(rows, owners)
-        loss = self.likelihood.loss(scores * self.present, self.y[batch.documents])
-        if len(batch.marks):
-            row, output = torch.from_numpy(batch.marks).T
+        loss = self.likelihood.loss(scores[counts] * self.present, self.y[batch.documents[counts]])
+        marks = batch.marks[counts[batch.owners[batch.marks[:, 0]]]]
+        if len(marks):
+            row, output = torch.from_numpy(marks).T
             shares = (rows[row, output] - scores[owners[row], output]).double().exp()
             group = (owners[row] * len(self.present) + output).unique(return_inverse=True)[1]
             loss = loss - shares.new_zeros(int(group.max()) + 1).index_add(0, group, shares).log().sum()
         return loss
 
-    def solve(self, without: int | None) -> tuple[Tensor, Tensor]:
-        "The weights and the bias that fit all folds but one."
+    def solve(self, is_taught: np.ndarray) -> tuple[Tensor, Tensor]:
+        "The weights and the bias that fit some of the documents."
         weights, bias = torch.zeros(self.batches.shape), torch.zeros(self.batches.shape[1])
-        sizes = [(len(batch.owners), len(batch.documents)) for batch in self.batches.of(lambda fold: fold != without)]
-        n_rows, n_documents = np.sum(sizes, axis=0)
-        bias -= np.log(n_rows / n_documents) / _BIAS_SCALE  # the soft maximum starts at zero
+        n_rows = sum(is_taught[batch.documents[batch.owners]].sum() for batch in self.batches.holding(is_taught))
+        bias -= np.log(n_rows / is_taught.sum()) / _BIAS_SCALE  # the soft maximum starts at zero
 
         def find_gradient() -> float:
             weights.grad, bias.grad = weights * self.penalty, torch.zeros_like(bias)
             total = float(weights.grad.flatten() @ weights.flatten()) / 2
-            for batch in self.batches.of(lambda fold: fold != without):
+            for batch in self.batches.holding(is_taught):
                 rows = (_product(batch.matrix, weights) + bias * _BIAS_SCALE).requires_grad_()
-                (gradient,) = torch.autograd.grad(loss := self._loss(batch, rows), rows)
+                (gradient,) = torch.autograd.grad(loss := self._loss(batch, rows, is_taught), rows)
                 weights.grad += _product(batch.transposed, gradient.contiguous())
                 bias.grad += gradient.sum(dim=0) * _BIAS_SCALE
                 total += loss.item()
@@ -176,22 +175,24 @@ class _Problem(NamedTuple):
         torch.optim.LBFGS([weights, bias], **options).step(find_gradient)
         return weights, bias * _BIAS_SCALE
 
-    def held_out(self, folds: list[int]) -> Tensor:
-        "The scores of each of `folds`, from a fit to the others."
+    def run(self, trial: Trial) -> np.ndarray:
+        "The scores of the rows that `trial` holds out."
         scores = torch.zeros(len(self.y), len(self.present))
-        for fold in folds:
-            weights, bias = self.solve(without=fold)
-            for batch in self.batches.of(fold.__eq__):
-                rows = _product(batch.matrix, weights) + bias
-                scores[batch.documents] = soft_maximum(rows, torch.from_numpy(batch.owners))
-        return scores * self.present
+        is_taught = np.isin(np.arange(len(self.y)), trial.taught)
+        weights, bias = self.solve(is_taught)
+        for batch in self.batches.holding(~is_taught):
+            rows = _product(batch.matrix, weights) + bias
+            scores[batch.documents] = soft_maximum(rows, torch.from_numpy(batch.owners))
+        return (scores * self.present)[trial.scored].numpy()
 
 # %% ../../nbs/scoring/03_word_fit.ipynb #8e3cfcbf
-def _best_of(problems: list[_Problem], folds: list[int]) -> tuple[_Problem, Tensor]:
-    tried = [(problem, problem.held_out(folds)) for problem in problems]
-    if len(tried) == 1 or not folds:
-        return tried[0]
-    return min(tried, key=lambda one: calibrated_loss(one[0].likelihood, one[1], one[0].y))
+def _best_of(problems: list[_Problem], folds: Folds) -> tuple[_Problem, np.ndarray | None]:
+    def loss(one: tuple[_Problem, Any]) -> float:
+        problem, scores = one
+        return calibrated_loss(problem.likelihood, torch.from_numpy(scores[: len(problem.y)]), problem.y)
+
+    tried = [(problem, folds.scores(problem.run)) for problem in problems]
+    return min(tried, key=loss) if len(tried) > 1 and folds.trials else tried[0]
 
 # %% ../../nbs/scoring/03_word_fit.ipynb #28fe6b9b
 class _Reader(NamedTuple):
@@ -223,28 +224,29 @@ _VIEWS = {_Reader.passages: (40, [0.03]), _Reader.whole: (20, [0.01, 0.3])}  # t
 
 
 def fit_words(
-    corpus: Corpus, likelihood: Likelihood, folds: np.ndarray, shows_progress: bool
+    corpus: Corpus, likelihood: Likelihood, shows_progress: bool
 ) -> tuple[np.ndarray, list[LinearModel], np.ndarray | None]:
     "The vocabulary, the two models, and the scores that each document got while its fold was held out."
     train, n_out = corpus.train, likelihood.n_out
     vocabulary, *idfs = _vocabulary(corpus.chunker, train.documents, n_out)
     y, present = torch.from_numpy(train.targets), torch.from_numpy(corpus.target.present_outputs)
-    fold_names = np.unique(folds).tolist() if folds.any() else []
+    folds = corpus.inner_folds
     views: Any = list(zip(_VIEWS.items(), idfs, strict=True))
-    held_out, models = [], []
+    held_out: list[Any] = []
+    models = []
     for (read, (n_steps, penalties)), idf in (
         with_progress(views, 2, "Fitting the word scorer") if shows_progress else views
     ):
         used = np.flatnonzero(idf)  # the fit is quicker without the others' columns
         with TemporaryFile() as file:
             reader = _Reader(corpus.chunker, train.documents, train.marks, vocabulary[used])
-            batches = _Batches(partial(read, reader, idf=idf[used]), folds, (len(used), n_out), file)
+            batches = _Batches(partial(read, reader, idf=idf[used]), folds.of_row, (len(used), n_out), file)
             tried = penalties if n_out <= 16 else penalties[:1]
             problems = [_Problem(batches, likelihood, y, present, n_steps, penalty) for penalty in tried]
-            problem, scores = _best_of(problems, fold_names)
-            weights, bias = problem.solve(without=None)
+            problem, scores = _best_of(problems, folds)
+            weights, bias = problem.solve(np.ones(len(train), bool))
         all_weights = np.zeros((len(idf), n_out), np.float32)
         all_weights[used] = weights.numpy()
         models.append(LinearModel(idf, all_weights, bias.numpy()))
-        held_out.append(scores.numpy())
-    return vocabulary, models, np.stack(held_out, axis=1) if fold_names else None
+        held_out.append(scores)
+    return vocabulary, models, np.stack(held_out, axis=1) if folds.trials else None

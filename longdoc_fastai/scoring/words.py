@@ -75,12 +75,10 @@ class WordScorer(Scorer):
     priors = 0.5, 0.7
 
     @classmethod
-    def fit(
-        cls, corpus: Corpus, likelihood: "Likelihood", folds: np.ndarray, shows_progress: bool
-    ) -> tuple[Self, np.ndarray | None]:
+    def fit(cls, corpus: Corpus, likelihood: "Likelihood", shows_progress: bool) -> tuple[Self, np.ndarray | None]:
         from longdoc_fastai.scoring.word_fit import fit_words  # here, because it imports torch
 
-        vocabulary, (passages, whole), held_out = fit_words(corpus, likelihood, folds, shows_progress)
+        vocabulary, (passages, whole), held_out = fit_words(corpus, likelihood, shows_progress)
         return cls(vocabulary, passages, whole, LEAST_DOCUMENTS), held_out
 
     def arrays(self) -> dict[str, np.ndarray]:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ONNX_FORMAT', 'Part', 'WORDS_FILE', 'RECORD_FILE', 'HEAD_FILE', 'USUAL_FILES', 'C', 'name_of', 'Threshold',
            'ModelConfig', 'TorchConfig', 'OnnxConfig', 'config_of', 'StoredModel', 'open_stored', 'holds_export',
-           'open_saved_model', 'open_export', 'stored_training_keys', 'check_no_rare_text', 'write_arrays']
+           'open_saved_model', 'open_export', 'encoder_history', 'check_no_rare_text', 'write_arrays']
 
 # %% ../../nbs/storage/02_config.ipynb #dd337468
 from collections.abc import Mapping
@@ -14,7 +14,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
-import numpy as np
 from safetensors.numpy import load, save_file
 
 from .. import __version__
@@ -143,15 +142,26 @@ class StoredModel(Generic[C]):
 
     @cached_property
     def record(self) -> ValidationRecord | None:
-        return ValidationRecord(**load((self.folder / RECORD_FILE).read_bytes())) if self.config.has_record else None
+        return (
+            ValidationRecord.from_arrays(load((self.folder / RECORD_FILE).read_bytes()))
+            if self.config.has_record
+            else None
+        )
 
     @property
     def history(self) -> History:
         "What the model has met."
         history = History(self.config.arch, self.config.split if isinstance(self.config, TorchConfig) else None)
-        if self.record is None:
+        record = self.record
+        if record is None:
             return history
-        return replace(history, training_keys=self.record.training_keys, validation_keys=self.record.validation_keys)
+        return replace(
+            history,
+            training_keys=record.training_keys,
+            validation_keys=record.validation.keys,
+            training_sketches=record.training_sketches,
+            has_untrained_encoder=record.has_untrained_encoder,
+        )
 
     def own_part(self, option: str, saved: Part, given: Any, call: str) -> Any:
         "The `saved` part, or the one that is `given` in its place. One of the user's own must be given."
@@ -207,10 +217,9 @@ def open_export(folder: Path) -> StoredModel[OnnxConfig]:
     return stored
 
 
-def stored_training_keys(folder: Path) -> np.ndarray:
-    "The short keys of the documents that the encoder in `folder` was trained on, as far as it knows them."
-    record = StoredModel(folder, config_of(unchecked_settings(folder))).record
-    return record.training_keys if record else np.empty(0, np.int64)
+def encoder_history(folder: Path) -> History:
+    "The documents that the encoder in `folder` was trained on, as far as it knows them."
+    return replace(StoredModel(folder, config_of(unchecked_settings(folder))).history, arch=None, split=None)
 
 # %% ../../nbs/storage/02_config.ipynb #3d760497
 def check_no_rare_text(blend: Blend | None, record: ValidationRecord | None) -> None:

@@ -19,7 +19,7 @@ from ..utils.whole_files import atomic_write
 
 # %% ../../nbs/storage/03_model_card.ipynb #56d5c114
 def card_text(arch: str, target: Target, scores: pd.Series | None, n_rows: int) -> str:
-    "The card, with the `scores` on `n_rows` validation rows."
+    "The card, with the `scores` on `n_rows` held-out rows; or none, if those are too few."
     from huggingface_hub import ModelCard, ModelCardData  # here, because it takes a while
 
     base_model = arch if is_hub_name(arch) else None

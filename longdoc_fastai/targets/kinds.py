@@ -139,6 +139,11 @@ class Target:
         "The labels in one row's `value`, which the block will take its vocab from."
         return []
 
+    @staticmethod
+    def is_labelled(value: Any) -> bool:
+        "Whether a row's `value` says anything."
+        return True
+
     @classmethod
     def strata(cls, values: Sequence[Any]) -> list[Any]:
         "For each of `values`, a key to sort by, so that alike rows stand together: its rarest label."
@@ -171,17 +176,25 @@ class Target:
         "What that loss decodes `outputs` to."
         return outputs
 
+    def are_labelled(self, true: np.ndarray) -> np.ndarray:
+        "For each row of `[documents, answers]`, whether any is known."
+        return np.any((true >= 0) | (not self.labels), axis=1)
+
     def constant_answers(self, true: np.ndarray) -> np.ndarray:
         "`[answers]`: the best that a model could say of the `true` ones without reading any document."
         return true.mean(axis=0)
 
-    # The next four are for labels. Their arrays are `[documents, answers]`, and `outputs` `[documents, outputs]`.
+    # The next five are for labels. Their arrays are `[documents, answers]`, and `outputs` `[documents, outputs]`.
     def confidences(self, outputs: np.ndarray, decoded: np.ndarray) -> np.ndarray:
         "The probability of each answer."
         raise NotImplementedError
 
     def are_right(self, decoded: np.ndarray, true: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         "Whether each answer is right, and whether its truth is known."
+        raise NotImplementedError
+
+    def are_withheld(self, answers: np.ndarray, true: np.ndarray) -> np.ndarray:
+        "Whether each of `answers` says that there is nothing to report. Some `true` ones show what is usual."
         raise NotImplementedError
 
     def as_flags(self, answers: np.ndarray, is_known: np.ndarray) -> np.ndarray:
@@ -275,6 +288,13 @@ class _Classes(Target):
     def are_right(self, decoded: np.ndarray, true: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return decoded.reshape(true.shape) == true, true >= 0
 
+    def are_withheld(self, answers: np.ndarray, true: np.ndarray) -> np.ndarray:
+        counts, is_usual = np.bincount(true[true >= 0].astype(int), minlength=self.n_out), self.present_outputs == 0
+        for group in self.groups:
+            if not is_usual[group].any():  # without an absent answer, one that two thirds of the rows have
+                is_usual[group] = counts[group] > 2 / 3 * counts[group].sum()
+        return is_usual[answers.astype(int).reshape(len(answers), len(self.groups))]
+
     def as_flags(self, answers: np.ndarray, is_known: np.ndarray) -> np.ndarray:
         flags = np.zeros((len(answers), self.n_out), bool)
         flags[is_known.nonzero()[0], answers[is_known].astype(int)] = True
@@ -336,14 +356,19 @@ class _Flags(Target):
         return outputs > np.asarray(threshold, np.float32)
 
     def constant_answers(self, true: np.ndarray) -> np.ndarray:
-        shares = (true > 0).sum(axis=0) / (true >= 0).sum(axis=0).clip(min=1)
-        return (shares > 0.5) | (shares == shares.max())
+        n_true, n_known = (true > 0).sum(axis=0), (true >= 0).sum(axis=0).clip(min=1)
+        order = np.argsort(-n_true / n_known, kind="stable")
+        f1_of_first = n_true[order].cumsum() / (n_known[order].cumsum() + n_true.sum())
+        return np.isin(np.arange(self.n_out), order[: f1_of_first.argmax() + 1])
 
     def confidences(self, outputs: np.ndarray, decoded: np.ndarray) -> np.ndarray:
         return np.where(decoded.reshape(outputs.shape), outputs, 1 - outputs)
 
     def are_right(self, decoded: np.ndarray, true: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return decoded.reshape(true.shape) == (true > 0.5), true >= 0
+
+    def are_withheld(self, answers: np.ndarray, true: np.ndarray) -> np.ndarray:
+        return answers.reshape(len(answers), self.n_out) < 0.5
 
     def as_flags(self, answers: np.ndarray, is_known: np.ndarray) -> np.ndarray:
         return (answers > 0.5) & is_known
@@ -410,6 +435,10 @@ class LabelFlags(SeveralLabels):
     @staticmethod
     def tidy(value: Any) -> Any:
         return list(map(as_flag, value))
+
+    @staticmethod
+    def is_labelled(value: Any) -> bool:
+        return any(flag >= 0 for flag in value)
 
     @classmethod
     def labels_in(cls, value: Any) -> list[Any]:
@@ -503,6 +532,10 @@ class Questions(_Classes):
     @staticmethod
     def tidy(value: Any) -> Any:
         return list(map(as_answer, value))
+
+    @staticmethod
+    def is_labelled(value: Any) -> bool:
+        return any(answer is not None for answer in value)
 
     @classmethod
     def labels_in(cls, value: Any) -> list[Any]:

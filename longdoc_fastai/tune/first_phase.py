@@ -88,7 +88,7 @@ def warn_of_going_back(likelihood: Likelihood, before: Tensor, after: Tensor, co
     change = f"went from {then:.3g} to {now:.3g}" if after.isfinite().all() else "is lost, as its scores are NaN"
     warnings.warn(
         f"Training the encoder made the model worse: its {likelihood.metric} on {len(y):,} "
-        f"{'validation' if len(corpus.valid) else 'training'} rows {change}. The better model, from before that "
+        f"{'validation' if corpus.has_validation else 'training'} rows {change}. The better model, from before that "
         "phase, is kept. After a collapse, try a lower base_lr; keep_better=False keeps the last model.",
         stacklevel=4,
     )

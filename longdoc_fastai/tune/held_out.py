@@ -12,6 +12,7 @@ from copy import deepcopy
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from fastai.callback.core import Callback, TrainEvalCallback
 from fastai.callback.training import GradientClip
@@ -19,7 +20,8 @@ from fastai.learner import Learner
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from ..corpus.documents import N_INNER_FOLDS, Corpus
+from ..corpus.documents import Corpus
+from ..corpus.folds import Trial
 from ..model.classifier import ChunkedClassifier
 from ..model.devices import send
 from ..model.heads import traits_of
@@ -156,19 +158,21 @@ class _TrainingOnly(Learner):
         pass
 
 
-def held_out_scores(encoder: EncoderScorer, corpus: Corpus, initial: InitialWeights, fit: HeadFit) -> Tensor:
-    "For each training document, the scores of a head that was trained on the other folds."
-    cached, scores = _CachedRows(encoder, corpus), torch.zeros(len(corpus.train), corpus.target.n_out)
+def held_out_scores(encoder: EncoderScorer, corpus: Corpus, initial: InitialWeights, fit: HeadFit) -> Tensor | None:
+    "The scores of the corpus's trials, each from a head that was trained on its rows alone."
+    cached = _CachedRows(encoder, corpus)
+
+    def run(trial: Trial) -> np.ndarray:
+        torch.manual_seed(int(trial.places[0]))
+        model = _HeadOnRows(initial.new_head(encoder.backend.model.head), cached)
+        _train(model, torch.from_numpy(trial.taught), corpus, fit)
+        with torch.no_grad():
+            batches = torch.from_numpy(trial.scored).split(fit.bs)
+            return torch.cat([model.eval()(rows.tolist()).cpu() for rows in batches]).numpy()
+
     earlier = random_state(cached.device)
     try:
-        for fold in range(N_INNER_FOLDS):
-            torch.manual_seed(fold)
-            model = _HeadOnRows(initial.new_head(encoder.backend.model.head), cached)
-            is_held_out = torch.from_numpy(corpus.inner_folds == fold)
-            _train(model, (~is_held_out).nonzero()[:, 0], corpus, fit)
-            with torch.no_grad():
-                for rows in is_held_out.nonzero()[:, 0].split(fit.bs):
-                    scores[rows] = model.eval()(rows.tolist()).cpu()
+        scores = corpus.inner_folds.scores(run)
     finally:
         set_random_state(cached.device, earlier)
-    return scores
+    return None if scores is None else torch.from_numpy(scores)

@@ -7,6 +7,7 @@ __all__ = ['evaluate_folds']
 
 # %% ../../nbs/workflows/02_cross_validation.ipynb #d0c9eaae
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,26 +16,44 @@ import pandas as pd
 from fastai.data.core import DataLoaders
 from fastai.torch_core import set_seed
 
+from ..corpus.documents import Corpus
 from ..data.as_corpus import corpus_of
 from ..data.dataloaders import all_rows, split_anew
+from ..evaluate.measuring import NothingToScore, caveats
 from ..evaluate.report import Evaluation
 from ..learner.factory import longdoc_learner
 from ..learner.longdoc import LongDocLearner
+from ..text.keys import short_keys
 from ..text.tokens import is_saved_model
 from ..utils.errors import OWN_ANSWERS, check_count
 
 # %% ../../nbs/workflows/02_cross_validation.ipynb #68a26b28
-def _joined(parts: list[Evaluation], notes: list[str]) -> Evaluation:
+def _joined(parts: list[Evaluation], corpus: Corpus, notes: list[str]) -> Evaluation:
+    rows = sum((part.rows for part in parts[1:]), parts[0].rows)
+    group_of = dict(zip(short_keys(corpus.keys).tolist(), corpus.groups.numbers.tolist(), strict=True))
+    rows = replace(rows, groups=np.array([group_of[key] for key in rows.keys.tolist()]))
     by_words: list[Any] = [part.given_by_words for part in parts]
     return Evaluation(
-        parts[0].target,
+        corpus.target,
         documents=[name for part in parts for name in part.documents],
-        outputs=np.concatenate([part.outputs for part in parts]),
+        rows=rows,
         given=np.concatenate([part.given for part in parts]),
-        true=np.concatenate([part.true for part in parts]),
         given_by_words=None if any(one is None for one in by_words) else np.concatenate(by_words),
-        notes=notes,
+        guess=corpus.target.constant_answers(rows.targets),
+        is_by_folds=True,
+        notes=[*notes, *caveats(rows, record=None, has_history=True)],
     )
+
+
+def _evaluate_fold(learn: LongDocLearner, rows: pd.DataFrame) -> Evaluation | None:
+    try:
+        evaluation = learn.evaluate(rows)
+    except NothingToScore:  # a saved model has met them all
+        return None
+    if not learn.has_fitted_threshold:
+        return evaluation
+    thresholds = np.full(len(evaluation.rows), learn.threshold, np.float32)  # each fold has fitted its own
+    return replace(evaluation, rows=replace(evaluation.rows, thresholds=thresholds))
 
 # %% ../../nbs/workflows/02_cross_validation.ipynb #11530e9c
 def evaluate_folds(
@@ -49,21 +68,26 @@ def evaluate_folds(
     "The evaluation of all rows of `dls`, each by a learner that was fitted to the other folds."
     check_count("n_folds", n_folds, least=2)
     corpus, rows = corpus_of(dls), all_rows(dls)
-    folds, parts, goes_on = corpus.folds(n_folds), [], False
+    folds, parts, is_blind = corpus.folds(n_folds), [], False
     for fold in range(n_folds):
         print(f"Fold {fold + 1} of {n_folds}")
         set_seed(seed)
         learn = make_learner(split_anew(dls, rows[folds != fold], corpus.is_valid[folds != fold], corpus.target))
-        goes_on = is_saved_model(learn.chunker.arch)
+        is_blind = is_saved_model(learn.chunker.arch) and not len(learn.history.training_keys)
         with learn.distrib_ctx(split_docs=split_docs):
             fit(learn, fold)
-            parts.append(learn.on_one_rank("evaluate", partial(learn.evaluate, rows[folds == fold])))
+            parts.append(learn.on_one_rank("evaluate", partial(_evaluate_fold, learn, rows[folds == fold])))
+    parts = [part for part in parts if part]
+    if not parts:
+        raise NothingToScore("The saved model was trained on all of these rows, so no fold can be scored.")
     metric = str(corpus.target.metric)
     scores = pd.Series([part.summary[metric] for part in parts])
     each = f"{', '.join(f'{score:.3f}' for score in scores)} (standard deviation {scores.std():.3f})"
     notes = [f"Cross-validation: each document was scored by a model that had not met it. {metric} by fold: {each}."]
     if not corpus.train.are_checked:
         notes.append(OWN_ANSWERS)
-    if goes_on:
+    if is_blind:
         notes.append("The saved model may have been trained on some of them.")
-    return _joined(parts, notes)
+    if n_left_out := len(rows) - sum(len(part.rows) for part in parts):
+        notes.append(f"{n_left_out:,} other document(s) have no label, or were learnt earlier, and are left out.")
+    return _joined(parts, corpus, notes)

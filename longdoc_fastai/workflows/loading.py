@@ -53,7 +53,7 @@ def with_sides_kept(
 ) -> tuple[DataLoaders, int]:
     "`dls` for `target`, with each document of the `history` on the side that it had; and how many that has moved."
     corpus = corpus_of(dls)
-    is_valid = history.sides(corpus.keys, corpus.is_valid, keeps_validation)
+    is_valid = history.sides(corpus.keys, corpus.groups, corpus.is_valid, keeps_validation)
     n_moved = int((is_valid != corpus.is_valid).sum())
     if n_moved or target != corpus.target:
         dls = split_anew(dls, all_rows(dls), is_valid, target)
@@ -64,7 +64,9 @@ def _loaders_for(table: Any, saved: StoredModel[TorchConfig], options: dict[str,
     df, config, target, history = as_frame(table), saved.config, saved.config.target, saved.history
     if config.get_x:
         raise ValueError("The model's texts went through a get_x. In place of a table, pass loaders built in that way.")
-    if options.keys().isdisjoint({"valid_col", "valid_pct", "stratify"}):
+    if history.group_col is False or history.group_col in df:
+        options.setdefault("group_col", history.group_col)
+    if options.keys().isdisjoint({"valid_col", "splitter", "valid_pct", "stratify"}):
         texts = df[find_column(df, config.text_col, "text_col")]
         has_own_split = "seed" in options or ("is_valid" in df and not (config.split or {}).get("ignored_is_valid"))
         if not has_own_split and all(isinstance(text, str | Sections) for text in texts):
@@ -74,7 +76,7 @@ def _loaders_for(table: Any, saved: StoredModel[TorchConfig], options: dict[str,
             options["valid_col"] = "is_valid"
     labels = {"label_col": target.columns, "label_delim": target.label_delim, "absent": target.absent}
     dls = ChunkedTextDataLoaders.from_df(df, text_col=config.text_col, y_block=block_of(target), **labels | options)
-    if options.get("valid_col") is not None:
+    if options.get("valid_col") is not None or options.get("splitter") is not None:
         return dls
     if len(dls.valid_ds) and not history.knows(corpus_of(dls).keys):
         warnings.warn(
@@ -85,7 +87,7 @@ def _loaders_for(table: Any, saved: StoredModel[TorchConfig], options: dict[str,
     return with_sides_kept(dls, history, target_of(dls.train_ds), keeps_validation="valid_pct" not in options)[0]
 
 # %% ../../nbs/workflows/00_loading.ipynb #c92773d0
-_DATA_OPTIONS = ("valid_col", "valid_pct", "seed", "stratify", "bs", "evidence_col")
+_DATA_OPTIONS = ("valid_col", "splitter", "group_col", "valid_pct", "seed", "stratify", "bs", "evidence_col")
 
 
 def _check_options(options: dict[str, Any], target: Target) -> None:

@@ -1,0 +1,158 @@
+"""What a model says of itself comes from parts that never saw the row."""
+
+import random
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from helpers import make_quick_learner, words
+from processes import run_ranks
+from targets import noisy_df
+from test_cli import longdoc
+from test_groups import edited
+
+from longdoc_fastai import Predictor, continue_longdoc, load_longdoc
+from longdoc_fastai.evaluate.scores import Scores
+from longdoc_fastai.targets.kinds import OneLabel
+
+ALL_ROWS = {"valid_col": None, "valid_pct": 0, "bs": 32}
+
+
+def random_labels(n, copies=1, n_edits=0):
+    rng = random.Random(0)
+    labels = [rng.choice(["red", "green"]) for _ in range(n)]
+    rows = [(edited(words(50, i), n_edits, copy), label) for copy in range(copies) for i, label in enumerate(labels)]
+    return pd.DataFrame(rows, columns=["text", "label"])
+
+
+def frozen(arch, df, **data):
+    learn = make_quick_learner(arch, df, ALL_ROWS | data)
+    learn.fine_tune(0)
+    return learn
+
+
+@pytest.mark.parametrize("n_edits", [0, 1])
+def test_random_labels_on_copies_are_no_better_than_guessing(arch, n_edits):
+    df = random_labels(30, copies=4, n_edits=n_edits)
+    learn = frozen(arch, df)
+    evaluation = learn.evaluate()
+    assert evaluation.summary.accuracy < 0.68 and "no better than guessing" in evaluation.verdict
+    assert "120 documents are in 30 group(s)" in " ".join(evaluation.notes)
+    if n_edits:
+        assert frozen(arch, df, group_col=False).evaluate().summary.accuracy > 0.9
+
+
+def test_the_training_table_gets_its_held_out_scores(arch):
+    (df := random_labels(60)).to_csv("a.csv")
+    said = longdoc("train", "a.csv", "--out", "model", "--arch", arch, "--epochs", 0, "--bs", 32).stderr
+    learn = load_longdoc("model")
+    evaluation = learn.evaluate("a.csv")
+    assert len(learn.history.training_keys) == len(evaluation.documents) == 60 and evaluation.summary.accuracy < 0.68
+    assert evaluation.verdict in " ".join(said.split()) and evaluation.verdict in Path("model/report.html").read_text()
+    again = continue_longdoc("model", df, bs=32)
+    again.fine_tune(0)
+    assert len(again.evaluate().documents) == 60 and again.evaluate().summary.accuracy < 0.68
+
+
+def test_a_trained_encoder_on_few_rows_is_reported_by_real_folds(arch):
+    noisy_df(24)[["text", "label"]].to_csv("a.csv")
+    said = longdoc("train", "a.csv", "--out", "model", "--arch", arch, "--epochs", 1, "--freeze-epochs", 1).stderr
+    learn = load_longdoc("model")
+    assert "Fold 5 of 5" in said and len(learn.history.training_keys) == 24
+    assert learn.evaluate("a.csv").verdict in " ".join(said.split()) and "On 24 documents" in said
+
+
+@pytest.mark.parametrize("freeze_epochs", [None, 1])
+def test_a_validation_rows_label_has_no_say_in_its_score(arch, freeze_epochs):
+    df, outputs = noisy_df(100).drop(columns="label"), []
+    flags = pd.DataFrame(np.random.default_rng(0).random((100, 12)) < 0.4).add_prefix("q").astype(int)
+    for flip in (False, True):
+        flags.loc[70] = flags.loc[70] ^ flip
+        learn = make_quick_learner(arch, df.join(flags), {"label_col": list(flags), "bs": 32})
+        learn.fine_tune(0, freeze_epochs=freeze_epochs)
+        outputs.append(learn.evaluate().rows)
+    same = (outputs[0].outputs == outputs[1].outputs).all(axis=1)
+    if freeze_epochs is None:  # the trials decide all, so these are the model's own answers
+        assert same.all() and np.allclose(outputs[1].outputs, learn.get_preds()[0], atol=1e-5)
+    else:  # the row's fold is dealt by its labels, so it is compared within one learner
+        assert not np.allclose(outputs[1].outputs, learn.get_preds()[0], atol=1e-3)
+        in_sample = Scores(learn.target, learn.get_preds(with_decoded=True)[2].numpy(), outputs[1].targets)
+        assert learn.evaluate().summary.micro_f1 < in_sample.summary().micro_f1
+
+
+def test_blank_rows_are_left_out_and_too_few_rows_are_called_so(arch, capsys):
+    df = noisy_df(61).drop(columns="is_valid").assign(shade="dark")
+    df.loc[15:, ["label", "shade"]] = None
+    learn = frozen(arch, df, label_col=["label", "shade"], valid_pct=0.2, seed=0)
+    assert "46 of the 61 rows have no label" in capsys.readouterr().out and len(learn.dls.valid_ds) == 3
+    few, whole = learn.evaluate(), learn.evaluate(df)
+    assert (
+        "too few" in few.verdict and few.comparison.low.isna().all() and "accuracy" not in repr(few) + few._repr_html_()
+    )
+    assert sorted(whole.documents) == list(range(15)) and whole.overview.remark["shade"] == "always answers 'dark'"
+
+
+@pytest.mark.parametrize("n_rows, share", [(10, 0.5), (12, 0.95), (20, 0.8), (60, 0.9)])
+def test_the_interval_holds_the_true_score(n_rows, share):
+    rng, target, held = np.random.default_rng(0), OneLabel(2, ["a", "b"]), []
+    for _ in range(100):
+        right = (rng.random((n_rows, 1)) < share).astype(int).repeat(3, axis=0)
+        ends = (
+            Scores(target, right, np.ones_like(right), groups=np.arange(n_rows).repeat(3)).intervals().loc["accuracy"]
+        )
+        held.append(ends.low <= share <= ends.high)
+    assert np.mean(held) >= 0.92
+
+
+def planted():
+    df = noisy_df(80).rename(index="doc{}".format)
+    df = df.assign(label=np.where(df.text.str.contains("red"), "red", "other"))
+    wrong = ["doc3", "doc20", "doc41", "doc70"]
+    df.loc[wrong, "label"] = df.label[wrong].map({"red": "other", "other": "red"})
+    return df, wrong
+
+
+@pytest.mark.parametrize("fit", [lambda learn: learn.fine_tune(0), lambda learn: learn.fine_tune(1)], ids="01")
+def test_planted_labels_are_the_most_doubtful(arch, fit):
+    df, wrong = planted()
+    fit(learn := make_quick_learner(arch, df, {"bs": 32}))
+    doubtful = learn.doubtful_labels()
+    assert set(wrong) <= set(doubtful.index[:6]) and (doubtful.label == df.label[doubtful.index]).all()
+    learn.save_pretrained("model")
+    df.to_csv("a.csv")
+    longdoc("evaluate", "model", "a.csv", "--doubtful", "doubts.xlsx")
+    sheet = pd.read_excel("doubts.xlsx")
+    assert sheet.confidence.tolist() == pytest.approx(doubtful.confidence.tolist(), abs=1e-4)
+
+
+def test_after_a_plain_fit_the_words_dispute_the_training_labels(arch):
+    df, wrong = planted()
+    learn = make_quick_learner(arch, df.assign(is_valid=False))
+    learn.fit(1)
+    assert set(wrong) <= set(learn.doubtful_labels().index[:6])
+
+
+def figures_of(arch, bs):
+    learn = make_quick_learner(arch, noisy_df(48), ALL_ROWS | {"bs": bs, "label_col": "tags", "label_delim": ";"})
+    with learn.distrib_ctx():
+        learn.fine_tune(0)
+    evaluation = learn.evaluate()
+    return evaluation.outputs, evaluation.curve, evaluation.verdict
+
+
+def test_two_ranks_give_the_figures_of_one(arch):
+    outputs, curve, verdict = figures_of(arch, 32)
+    assert curve[:, 0].round().tolist() == [10, 25, 43] and curve[-1, 1] > curve[0, 1]
+    for found in run_ranks(2, figures_of, arch, 16):
+        assert np.allclose(found[0], outputs, atol=1e-4) and np.allclose(found[1], curve) and found[2] == verdict
+
+
+def test_an_export_reviews_by_the_folds_and_names_no_row(arch):
+    pytest.importorskip("onnxscript")
+    learn, new = frozen(arch, noisy_df(90), label_col="tags", label_delim=";"), noisy_df(30, seed=1)
+    learn.export_onnx("export")
+    table, predictor = learn.predict_df(new, review=0.7), Predictor("export")
+    assert not table.needs_review.all() and not predictor.find_record().training.keys.any()
+    assert predictor.predict_df(new, review=0.7).labels_to_review.equals(table.labels_to_review)
+    assert "missed and not flagged" in table.attrs["review"]
