@@ -20,6 +20,7 @@ _LIGHT_NAMES = {
     "strip_html": "text.html",
     "read_document": "io.documents",
     "Predictor": "predict.predictor",
+    "find_passages": "predict.first_pass",
 }
 _OWN_NAMES = {
     "model.classifier": ("ChunkedClassifier",),

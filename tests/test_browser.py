@@ -58,6 +58,8 @@ def test_the_report_opens_on_its_verdict_and_folds_the_tables_away(browser, arch
     page.goto(Path("report.html").resolve().as_uri())
     shown = page.inner_text("body")
     assert shown.index(evaluation.verdict) < shown.index(LABEL) < shown.index("Would more labels help?")
-    assert "macro_f1" not in shown and page.locator("polyline").is_visible() and not page.locator("#planted").count()
+    assert (
+        "macro_f1" not in shown and page.locator("circle").first.is_visible() and not page.locator("#planted").count()
+    )
     page.click("text=All figures")
     assert "macro_f1" in page.inner_text("body") and page.evaluate("document.documentElement.scrollWidth") <= 360

@@ -47,7 +47,9 @@ def test_chinese_has_no_spaces_to_go_by():
 
 def test_a_form_that_all_share_is_no_group_but_copies_within_it_are():
     texts = [f"{words(300)} {words(150, seed)}" for seed in range(1, 31)]
-    assert groups_of([*texts, edited(texts[7], 2, 0)]).tolist() == [*range(30), 7]
+    for more in ([], [f"{words(900)} {words(100, seed)}" for seed in range(31, 60)]):
+        groups = groups_of([*texts, *more, edited(texts[7], 2, 0)])
+        assert groups[-1] == groups[7] and np.bincount(groups).max() < 0.3 * len(groups)
 
 
 def test_copies_do_not_chain_the_users_groups_into_one():

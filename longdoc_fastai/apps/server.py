@@ -128,6 +128,7 @@ class Options(BaseModel):
     model_config = ConfigDict(extra="forbid")
     review: float | None = Field(None, gt=0, lt=1, description="Mark answers, so that this share of the rest is right.")
     evidence: bool = Field(False, description="Add the passages behind the answers.")
+    nearest: bool = Field(False, description="Add the best passages however improbable, for withheld labels too.")
     top: int | None = Field(None, ge=1, le=20, description="The passages for each answer; by default one.")
 
 
@@ -179,11 +180,11 @@ def make_app(predictor: Predictor, limits: Limits, hosts: Collection[str] = ()) 
             raise HTTPException(413, f"A request may have {limits.max_documents:,} documents, not {len(documents):,}.")
 
     def respond(items: pd.Series, options: Options, **reading: Any) -> Response:
-        top = options.top or (1 if options.evidence else None)
+        top = options.top or (1 if options.evidence or options.nearest else None)
         try:
             check_documents(items, predictor.pipeline.chunker.max_chars)
             review = predictor.reviewer(options.review)
-            found = predictor.answer(items, review, top, isolated=True, **reading)
+            found = predictor.answer(items, review, top, options.nearest, isolated=True, **reading)
         except OutOfTime:
             raise HTTPException(
                 504, f"The request took more than {limits.timeout:g} s. Send less, or raise --timeout."

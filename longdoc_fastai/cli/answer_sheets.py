@@ -75,5 +75,5 @@ def passages_sheet(passages: pd.DataFrame, names: pd.Series, order: pd.Index) ->
     sheet = passages.loc[ranks.sort_values(kind="stable").index]
     lines = pd.Series([" ".join(text.split()) for text in sheet.passage], sheet.index, object)
     sheet = sheet.assign(document=names.loc[sheet.document].set_axis(sheet.index), passage=lines)
-    columns = ["document", "label", "answer", "probability", "page", "passage", "score", "start", "end"]
-    return sheet[[name for name in columns if name != "answer" or sheet.answer.notna().any()]]
+    columns = ["document", "label", "answer", "probability", "page", "passage", "p_evidence", "score", "start", "end"]
+    return sheet[[name for name in columns if name not in ("answer", "p_evidence") or sheet[name].notna().any()]]

@@ -203,6 +203,7 @@ def train(**options: Any) -> None:
 @click.option("--out", type=_NEW, default="-", help="An xlsx, csv, tsv, jsonl or parquet file.  [default: stdout]")
 @click.option("--review", type=_SHARE, help="Mark the answers to check, so that this share of the rest is right.")
 @click.option("--evidence", is_flag=True, help="Add a table of the passages behind the answers.")
+@click.option("--nearest", is_flag=True, help="Give passages however improbable, and for withheld labels too.")
 @click.option("--top", type=click.IntRange(1), help="The passages for each answer.  [default: 1]")
 @click.option("--id-col", help="A column to copy to the output.  [default: id, if there is one]")
 @_options(_overwrite, _table, _reading)
@@ -218,7 +219,7 @@ def predict(**options: Any) -> None:
 @click.argument("model", type=_EXISTING)
 @click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @click.option("--out", type=_NEW, help="The HTML page to write.")
-@click.option("--label", help="The label to explain.  [default: the most probable]")
+@click.option("--label", help="The label to explain.  [default: all questions, or the most probable]")
 @_options(_overwrite, _reading)
 def explain(**options: Any) -> object:
     """Show the passages behind the answer for the document in FILE."""

@@ -63,11 +63,12 @@ class _Answering:
     pipeline: DocumentPipeline
     review: Review | None
     top: int | None
+    nearest: bool
     reading: dict[str, Any]  # For `read_document`
 
     def _found(self, texts: list[Any]) -> list[Any]:
         "For each text its error, or else its `row` and its `passages`."
-        table, passages, errors = score_texts(self.pipeline, texts, self.review, self.top)
+        table, passages, errors = score_texts(self.pipeline, texts, self.review, self.top, self.nearest)
         answers: list[dict[str, Any]] = [{"row": row, "passages": []} for row in plain_records(table)]
         for passage in passages:
             answers[passage["document"]]["passages"].append(passage)
@@ -183,12 +184,13 @@ def predict(
     review: float | None = None,
     evidence: bool = False,
     top: int | None = None,
+    nearest: bool = False,
     allow_scans: bool = False,
     overwrite: bool = False,
     **options: Any,
 ) -> None:
     "Write a row for each document in `source` to the file `out`, or as CSV to a stream."
-    if (top := top or (1 if evidence else None)) and not isinstance(out, Path):
+    if (top := top or (1 if evidence or nearest else None)) and not isinstance(out, Path):
         raise ValueError("The passages are a second table. Give --out a file, such as answers.xlsx.")
     if isinstance(out, Path):
         check_output(out, source, overwrite)
@@ -198,11 +200,13 @@ def predict(
         model, **{name: options.pop(name) for name in ("max_chars", "token_budget") if name in options}
     )
     reading = {"encoding": options.get("encoding"), "allow_scans": allow_scans}
-    answering = _Answering(opened.pipeline, opened.reviewer(review), top, reading)
+    answering = _Answering(opened.pipeline, opened.reviewer(review), top, nearest, reading)
     max_chars = answering.pipeline.chunker.max_chars
     groups = stream_documents(source, opened.text_col, max_chars, as_paths=True, **table_arguments(options))
     if isinstance(out, Path):
-        with keeping_answers(_kept_file(out, model, source.resolve(), review, top, reading, max_chars)) as kept:
+        with keeping_answers(
+            _kept_file(out, model, source.resolve(), review, top, nearest, reading, max_chars)
+        ) as kept:
             job = _Job(answering, opened.text_col, kept)
             job.write(groups, out, overwrite)
     else:

@@ -137,12 +137,8 @@ def train(
     run = _Run(out, epochs, lr, freeze_epochs, checkpoint_every, split_docs, keep_last, patience, keep_best)
     is_earlier_run = any(checkpoint_version(file) < 3 for file in out.glob("*.ckpt") if _is_our_checkpoint(file))
     recipe = recipe_for(source, **{"seed": 0} | options if is_earlier_run else options)  # as that release split it
-    learns_from_all = False
-    if not (is_earlier_run or patience or keep_best):
-        needs_runs = run.trains_encoder or options.get("chunk_pool") == "lstm"
-        learns_from_all = recipe.learn_from_all_if_few(needs_runs)
-        if learns_from_all and needs_runs and not folds:
-            folds = _folds_for_few(corpus_of(recipe.dls))
+    needs_runs = run.trains_encoder or options.get("chunk_pool") == "lstm"
+    learns_from_all = not (is_earlier_run or patience or keep_best) and recipe.learn_from_all_if_few(needs_runs)
     if not overwrite:
         corpus = corpus_of(recipe.dls)
         goes_on_in_place = recipe.start is not None and recipe.start.resolve() == out.resolve()
@@ -152,6 +148,8 @@ def train(
     learn = recipe.learner(recipe.dls)
     out.mkdir(parents=True, exist_ok=True)
     TemporaryFile(dir=out).close()  # a folder that cannot be written to shows now, not after the training
+    if learns_from_all and needs_runs and not folds:
+        folds = _folds_for_few(learn.corpus)
     runs, evaluation = [replace(run, name=f"fold-{fold + 1}") for fold in range(folds)], None
     if runs:
         del learn

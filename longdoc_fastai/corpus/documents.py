@@ -6,7 +6,7 @@
 __all__ = ['MOST_CHECKED', 'sample_rows', 'LabelledDocuments', 'Corpus']
 
 # %% ../../nbs/corpus/04_documents.ipynb #2b4ef019
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -96,6 +96,12 @@ class Corpus:
     valid: LabelledDocuments
     history: History = field(default_factory=History)
     has_own_split: bool = True  # Whether the user chose the validation rows, which may then differ from the others
+    descriptions: Mapping[Any, str] = field(default_factory=dict)  # What a label or question means
+
+    @property
+    def is_decided_by_passages(self) -> bool:
+        "Whether one passage may decide an answer, and not only the whole document."
+        return bool(self.target.has_passages or self.train.marks or self.descriptions)
 
     @property
     def keys(self) -> np.ndarray:

@@ -14,6 +14,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..utils.progress import with_progress
+
 # %% ../../nbs/corpus/02_folds.ipynb #92c66a23
 def deal_folds(groups: np.ndarray, keys: np.ndarray, targets: np.ndarray, n_folds: int) -> np.ndarray:
     "The fold of each document. Its `keys` break the ties, so the order of a table decides nothing."
@@ -85,9 +87,10 @@ class Folds:
     def n_scores(self) -> int:
         return sum(len(trial.scored) for trial in self.trials)
 
-    def scores(self, run: Callable[[Trial], np.ndarray]) -> np.ndarray | None:
-        "The scores of all trials, each of which `run` gives for its `scored` rows."
+    def scores(self, run: Callable[[Trial], np.ndarray], task: str | None = None) -> np.ndarray | None:
+        "The scores of all trials, each of which `run` gives for its `scored` rows. A `task` names a progress bar."
         if not self.trials:
             return None
         places = np.concatenate([trial.places for trial in self.trials])
-        return np.concatenate(list(map(run, self.trials)))[places.argsort()]
+        trials = with_progress(self.trials, len(self.trials), task) if task else self.trials
+        return np.concatenate(list(map(run, trials)))[places.argsort()]

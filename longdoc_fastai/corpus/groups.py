@@ -17,14 +17,14 @@ from scipy.sparse.csgraph import connected_components
 from ..text.sketches import N_BANDS
 
 # %% ../../nbs/corpus/01_groups.ipynb #cffade90
-def near_copy_links(sketches: np.ndarray) -> np.ndarray:
+def near_copy_links(sketches: np.ndarray, least_bands: int = 3) -> np.ndarray:
     "`[2, links]`: documents, and earlier ones of which they are near copies."
     n_documents = len(sketches)
     _, firsts, places = np.unique(sketches.ravel(), return_index=True, return_inverse=True)
     later, earlier = np.arange(n_documents).repeat(N_BANDS), firsts[places] // N_BANDS
     counts = (later != earlier) & (sketches.ravel() != 0)
     shared = coo_array((np.ones(counts.sum(), np.int8), (later[counts], earlier[counts])), (n_documents, n_documents))
-    return np.array((shared.tocsr() >= 2).nonzero())
+    return np.array((shared.tocsr() >= least_bands).nonzero())
 
 
 def _linked(n_documents: int, *links: np.ndarray) -> np.ndarray:
@@ -37,12 +37,22 @@ def _links_to_first(values: Any) -> np.ndarray:
     return np.stack([np.arange(len(places)), firsts[places]])
 
 # %% ../../nbs/corpus/01_groups.ipynb #a507d266
-def _telling(sketches: np.ndarray) -> np.ndarray:
-    too_many = max(5, 0.3 * len(sketches))
+def _n_sharing(sketches: np.ndarray) -> np.ndarray:
     _, places, counts = np.unique(sketches.ravel(), return_inverse=True, return_counts=True)
-    sketches = np.where(counts[places].reshape(sketches.shape) < too_many, sketches, 0)
-    chains = _linked(len(sketches), near_copy_links(sketches))
-    return np.where(np.bincount(chains)[chains, None] < too_many, sketches, 0)
+    return counts[places].reshape(sketches.shape)
+
+
+def _telling(sketches: np.ndarray) -> np.ndarray:
+    n_documents, too_many = len(sketches), max(5, 0.3 * len(sketches))
+    sketches = np.where(_n_sharing(sketches) < too_many, sketches, 0)
+    groups, is_open = -1 - np.arange(n_documents), np.ones(n_documents, bool)
+    for step, least_bands in enumerate((3, 6, 12, 24)):
+        chains = _linked(n_documents, near_copy_links(sketches * is_open[:, None], least_bands))
+        is_settled = is_open & (np.bincount(chains)[chains] < too_many)
+        groups[is_settled], is_open = step * n_documents + chains[is_settled], is_open & ~is_settled
+        if not is_open.any():
+            break
+    return np.where(_n_sharing(sketches) == _n_sharing(sketches + groups[:, None]), sketches, 0)
 
 # %% ../../nbs/corpus/01_groups.ipynb #0c75cd09
 class Groups(NamedTuple):

@@ -112,10 +112,11 @@ class LongDocLearner(SavingLearner):
         top: int = 1,  # The most passages for each answer
         text_col: Hashable | None = None,
         *,
+        nearest: bool = False,  # Give the best passages however improbable, and for labels that are withheld too
         allow_scans: bool = False,
     ) -> pd.DataFrame:
         "A row for each document, predicted label and passage of whole sentences, in about the time of a prediction."
-        return self.predictor.evidence_df(texts, top, text_col, allow_scans=allow_scans)
+        return self.predictor.evidence_df(texts, top, text_col, nearest=nearest, allow_scans=allow_scans)
 
     def embed(self, texts: Any, text_col: Hashable | None = None) -> np.ndarray:
         "`[documents, width]`: the mean of each document's chunk vectors, for search and clustering."
@@ -185,7 +186,7 @@ class LongDocLearner(SavingLearner):
     def explain(
         self,
         text: Any,  # One document
-        label: Any = None,  # By default the most probable; for several numbers, a column's name or position
+        label: Any = None,  # By default all answers, or the most probable; for several numbers, a name or position
     ) -> Explanation:
         "The signed effect of each chunk of `text` on `label`, in about the time of one prediction."
         if pd.api.types.is_list_like(text) and not isinstance(text, pd.Series):
@@ -194,7 +195,9 @@ class LongDocLearner(SavingLearner):
             )
         read = read_text(self.dls.valid_ds, text)
         original = text if isinstance(text, str | Sections) else read
-        return explain_text(self.predictor.pipeline, self.backend.head_gradient, read, label, original)
+        return explain_text(
+            self.predictor.pipeline, self.backend.head_gradient, read, label, original, self.descriptions
+        )
 
     def length_report(
         self,

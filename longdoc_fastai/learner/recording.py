@@ -57,7 +57,7 @@ class RecordingLearner(FittingLearner):
     @property
     def corpus(self) -> Corpus:
         "The documents and labels of its loaders."
-        return corpus_of(self.dls, self.model.n_out, self.history)
+        return replace(corpus_of(self.dls, self.model.n_out, self.history), descriptions=self.descriptions)
 
     def fit(self, *args: Any, **kwargs: Any) -> None:
         self.history = self.corpus.history_after_training  # the loaders may be others later

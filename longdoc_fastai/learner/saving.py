@@ -22,6 +22,7 @@ from ..data.rows import read_texts
 from ..data.splits import ignores_is_valid
 from ..evaluate.scores import Scores
 from ..io.inputs import texts_of
+from ..io.tables import as_text
 from .export_forms import form_of
 from .tuning import TuningLearner
 from ..model.backend import load_head, model_settings, save_weights
@@ -165,9 +166,14 @@ class SavingLearner(ExportingLearner):
             split["group_col"] = group_col if isinstance(group_col, str | int) else None
         if shared.target.kind and not self.backend.has_usual_answers(shared.target, shared.threshold.value):
             own_loss = name_of(self.loss_func.loss if isinstance(self.loss_func, TargetLoss) else self.loss_func, {})
-        return TorchConfig(
-            **vars(shared), **model_settings(self.model), loss_func=own_loss, fits_words=self.words, split=split
-        )
+        descriptions = {"_".join(map(as_text, L(name))): text for name, text in self.descriptions.items()}
+        own: dict[str, Any] = {
+            "loss_func": own_loss,
+            "fits_words": self.words,
+            "descriptions": descriptions,
+            "split": split,
+        }
+        return TorchConfig(**vars(shared), **model_settings(self.model) | own)
 
     def _write_model(self, folder: Path, with_validation: bool) -> None:
         if not type(self.model.encoder).__module__.startswith("transformers."):
@@ -204,6 +210,8 @@ class SavingLearner(ExportingLearner):
         config = saved.config
         load_head(self.model, saved)
         self.model.absent, self.history = config.target.absent_outputs, saved.history
+        columns = {as_text(column): column for column in config.target.columns}
+        self.descriptions = {columns.get(name, name): text for name, text in config.descriptions.items()}
         if self.words or not config.fits_words:
             self.model.blend = saved.blend
         if saved.record and config.words == bool(self.model.blend):

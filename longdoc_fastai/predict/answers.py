@@ -23,7 +23,8 @@ from ..text.chunks import Sections
 from ..text.unread import Unread
 
 # %% ../../nbs/predict/04_answers.ipynb #d8a34f48
-_PASSAGE_COLUMNS = ["document", "label", "answer", "probability", "page", "start", "end", "passage", "score", "section"]
+_PASSAGE_COLUMNS = ["document", "label", "answer", "probability", "page", "start", "end", "passage", "score"]
+_PASSAGE_COLUMNS += ["p_evidence", "section"]
 
 
 def _with_gaps(table: pd.DataFrame, n_rows: int) -> pd.DataFrame:
@@ -88,17 +89,22 @@ class Answers(NamedTuple):
         "The result of `predict_df`."
         return self.with_errors() if self._report_errors() else self.table
 
-    def evidence(self) -> pd.DataFrame:
+    def evidence(self, with_answers: bool = False) -> pd.DataFrame:
         "The result of `evidence_df`."
         self._report_errors()
-        return self.passages.drop(columns="answer")
+        has_answers = with_answers and self.passages.answer.notna().any()
+        return self.passages if has_answers else self.passages.drop(columns="answer")
 
 # %% ../../nbs/predict/04_answers.ipynb #03cce517
 def score_texts(
-    pipeline: DocumentPipeline, texts: Iterable[str | Sections | Exception], review: Review | None, top: int | None
+    pipeline: DocumentPipeline,
+    texts: Iterable[str | Sections | Exception],
+    review: Review | None,
+    top: int | None,
+    nearest: bool = False,
 ) -> tuple[pd.DataFrame, list[dict[str, Any]], list[Exception | None]]:
     "The rows of those `texts` that can be read, their passages, and the error of each text."
-    chunker, search = pipeline.chunker, PassageSearch(pipeline, top) if top else None
+    chunker, search = pipeline.chunker, PassageSearch(pipeline, top, nearest) if top else None
     errors: list[Exception | None] = []
     familiarities: list[float] = []
 

@@ -26,8 +26,10 @@ class Scorer(ABC):
 
     @classmethod
     @abstractmethod
-    def fit(cls, corpus: Corpus, likelihood: "Likelihood", shows_progress: bool) -> tuple[Self, np.ndarray | None]:
-        "The scorer, and its `[documents, parts, outputs]` held-out scores, as `corpus.inner_folds.scores` joins them."
+    def fit(
+        cls, corpus: Corpus, likelihood: "Likelihood", shows_progress: bool
+    ) -> tuple[Self | None, np.ndarray | None]:
+        "The scorer, unless it doesn't suit the target; and the `[documents, parts, outputs]` scores of the trials."
 
     @abstractmethod
     def scores(self, rows: np.ndarray) -> np.ndarray:

@@ -87,6 +87,7 @@ class TorchConfig(ModelConfig):
     eager_attention: bool
     loss_func: Part
     fits_words: bool
+    descriptions: dict[str, str]  # By the text of a label or question
     split: dict[str, Any] | None
 
 
@@ -102,7 +103,7 @@ class OnnxConfig(ModelConfig):
 # %% ../../nbs/storage/02_config.ipynb #03e9d294
 _ADDED_IN_FORMAT: dict[int, dict[str, Any]] = {
     2: {"arch": None, "prompt": {}, "words": False, "fits_words": True, "has_record": False, "split": None},
-    3: {"get_x": None, "loss_func": None, "dense_has_tanh": [], "reads_spelt_out": True},
+    3: {"get_x": None, "loss_func": None, "dense_has_tanh": [], "descriptions": {}, "reads_spelt_out": True},
 }
 
 

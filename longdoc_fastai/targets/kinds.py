@@ -118,9 +118,14 @@ class Target:
         "The block that reads this target, as `module:name`, and its arguments."
         raise NotImplementedError
 
+    @property
+    def has_passages(self) -> bool:
+        "Whether its answers are of the kind that one passage decides."
+        return bool(self.has_threshold or self.choices or self.absent is not None)
+
     def default_head(self, chunk_pool: str, by_passage: bool = False) -> str:
         "The mean, unless one passage may decide. An untrained LSTM cannot read the labels' names."
-        if by_passage or self.has_threshold or self.choices or self.absent is not None:
+        if by_passage or self.has_passages:
             return "logsumexp" if chunk_pool == "lstm" else "label_match"
         return "mean"
 

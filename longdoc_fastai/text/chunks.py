@@ -246,6 +246,12 @@ class Chunker:
             row[end - start : end - start + len(suffix)] = suffix
         return rows
 
+    def positions(self, document: Document) -> np.ndarray:
+        "For each place in `rows` that holds text, the position of its token in `document`."
+        spans = self.kept_spans(document)
+        width = max(np.diff(spans).max() + self.n_special, 1)
+        return spans[:, :1] + np.arange(width) - len(self.tokenizer.prefix)
+
     def batch(self, documents: Sequence[Document]) -> np.ndarray:
         "The `rows` of `documents`, padded to `[documents, chunks, tokens]`."
         return pad_documents([self.rows(document) for document in documents])

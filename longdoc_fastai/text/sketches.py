@@ -32,7 +32,7 @@ def _lowest_shingles(text: str) -> np.ndarray:
     return lowest
 
 # %% ../../nbs/text/03_sketches.ipynb #27b6e2ea
-N_BANDS = 32
+N_BANDS = 64
 _ORDERS = _mixed(np.arange(1, 4 * N_BANDS + 1, dtype=np.uint64)) | np.uint64(1)
 
 
