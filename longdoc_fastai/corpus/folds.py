@@ -17,12 +17,12 @@ import numpy as np
 from ..utils.progress import with_progress
 
 # %% ../../nbs/corpus/02_folds.ipynb #92c66a23
-def deal_folds(groups: np.ndarray, keys: np.ndarray, targets: np.ndarray, n_folds: int) -> np.ndarray:
+def deal_folds(groups: np.ndarray, keys: np.ndarray, n_folds: int) -> np.ndarray:
     "The fold of each document. Its `keys` break the ties, so the order of a table decides nothing."
     by_key = keys.argsort(kind="stable")
     _, firsts, places, sizes = np.unique(groups[by_key], return_index=True, return_inverse=True, return_counts=True)
     emptiest, of_group = [(0, fold) for fold in range(n_folds)], np.empty(len(sizes), int)
-    for group in np.lexsort([firsts, *targets[by_key[firsts]].T, -sizes]):
+    for group in np.lexsort([firsts, -sizes]):
         size, of_group[group] = emptiest[0]
         heapq.heapreplace(emptiest, (size + sizes[group], int(of_group[group])))
     return of_group[places][by_key.argsort()]
@@ -33,7 +33,7 @@ def count_folds(n_documents: int, n_groups: int, has_validation: bool) -> int:
     if n_documents < 9 or n_groups < 3:
         return 1
     wanted = 10 if n_documents <= 250 and not has_validation else 5 if n_documents <= 2000 else 3
-    return min(wanted, n_documents // 2, n_groups)
+    return min(wanted, n_groups)
 
 # %% ../../nbs/corpus/02_folds.ipynb #fd811a07
 class Trial(NamedTuple):

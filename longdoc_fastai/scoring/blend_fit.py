@@ -8,6 +8,7 @@ __all__ = ['EncoderScores', 'UnseenScores', 'HeldOut', 'FittedBlend', 'fit_blend
 # %% ../../nbs/scoring/12_blend_fit.ipynb #e18cb9ef
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,7 +18,7 @@ import torch
 from torch import Tensor
 
 from ..corpus.documents import Corpus
-from ..corpus.folds import Folds, deal_folds
+from ..corpus.folds import Folds, Trial, deal_folds
 from .blend import Blend, Weights
 from .scorer import Scorer
 from .stacking import Mixed, Mixes, PartScores, Stacker, cross_fitted
@@ -63,11 +64,13 @@ class _Rows:
     def __init__(self, corpus: Corpus, likelihood: Likelihood) -> None:
         self.corpus, self.likelihood = corpus, likelihood
         self.present = torch.from_numpy(corpus.target.present_outputs)
+        self.y = torch.from_numpy(corpus.train.targets)
+        self.guess = likelihood.guess(self.y).float()
 
-    def _parts(self, encoder: Tensor | None, others: list[np.ndarray], n_rows: int) -> Tensor:
-        first = torch.zeros(n_rows, len(self.present)) if encoder is None else self.likelihood.standard(encoder)
-        parts = [first.nan_to_num()[:, None], *(torch.from_numpy(part[:n_rows]) for part in others)]
-        return torch.cat(parts, dim=1).float() * self.present
+    def _parts(self, encoder: Tensor | None, others: list[np.ndarray], guesses: Tensor) -> Tensor:
+        first = torch.zeros_like(guesses) if encoder is None else self.likelihood.standard(encoder)
+        parts = [first.nan_to_num()[:, None], *(torch.from_numpy(part[: len(guesses)]) for part in others)]
+        return torch.cat([torch.cat(parts, dim=1).float() * self.present, guesses[:, None]], dim=1)
 
     def validation(self, encoder: Tensor, scorers: Mapping[str, Scorer]) -> PartScores | None:
         corpus, rows = self.corpus, self.corpus.checked
@@ -77,16 +80,21 @@ class _Rows:
             np.stack([scorer.scores(corpus.chunker.rows(document)) for document in rows.documents])
             for scorer in scorers.values()
         ]
-        folds = deal_folds(corpus.checked_groups, rows.documents.keys, rows.targets, n_folds=5)
-        return PartScores(self._parts(encoder, others, len(rows)), *map(torch.from_numpy, (rows.targets, folds)))
+        folds = deal_folds(corpus.checked_groups, rows.documents.keys, n_folds=5)
+        parts = self._parts(encoder, others, self.guess.expand(len(rows), -1))
+        return PartScores(parts, *map(torch.from_numpy, (rows.targets, folds)))
 
     def trials(self, encoder: Tensor | None, others: list[np.ndarray]) -> PartScores:
         "Those of all trials; or only of the first ones, if a checkpoint has no others."
         folds = self.corpus.inner_folds
         rows = np.concatenate([np.arange(len(folds.of_row)), *(trial.scored for trial in folds.smaller)])
         rows = rows if encoder is None else rows[: len(encoder)]
-        y, of_row = torch.from_numpy(self.corpus.train.targets[rows]), torch.from_numpy(folds.of_row[rows])
-        return PartScores(self._parts(encoder, others, len(rows)), y, of_row)
+
+        def guess(trial: Trial) -> np.ndarray:
+            return self.likelihood.guess(self.y[trial.taught]).expand(len(trial.scored), -1).numpy()
+
+        guesses = torch.as_tensor(folds.scores(guess)).float()[: len(rows)]
+        return PartScores(self._parts(encoder, others, guesses), self.y[rows], torch.from_numpy(folds.of_row[rows]))
 
     def unseen(self, mixed: Mapping[str, Mixed], name: str, has_words: bool) -> UnseenScores:
         "The mix of that `name`, in the model's own units."
@@ -98,14 +106,15 @@ class _Rows:
     def in_own_units(self, weights: Tensor) -> Weights:
         "`weights` for scores that are not in standard units."
         mean, std = self.likelihood.mean, self.likelihood.std
-        encoder, parts, bias = weights[0], weights[1:-1], weights[-1]
+        encoder, parts, bias = weights[0], weights[1:-2], weights[-1] + weights[-2] * self.guess
         return Weights(
             encoder.numpy(), (parts * std * self.present).numpy(), (bias * std + mean * (1 - encoder)).numpy()
         )
 
 # %% ../../nbs/scoring/12_blend_fit.ipynb #5f4e1c97
-def _stacker(likelihood: Likelihood, scorers: Mapping[str, Scorer]) -> Stacker:
-    return Stacker(likelihood, [prior for scorer in scorers.values() for prior in scorer.priors])
+def _stacker(rows: _Rows, scorers: Mapping[str, Scorer]) -> Stacker:
+    priors = [prior for scorer in scorers.values() for prior in scorer.priors]
+    return Stacker(rows.likelihood, priors, trust=min(len(rows.y) / 400, 1))
 
 
 def _still_better(rows: _Rows, encoder: Tensor, earlier: Blend | None, new: dict[str, Scorer]) -> dict[str, Scorer]:
@@ -114,7 +123,7 @@ def _still_better(rows: _Rows, encoder: Tensor, earlier: Blend | None, new: dict
     def loss(scorers: dict[str, Scorer]) -> float:
         valid = rows.validation(encoder, scorers)
         assert valid is not None
-        words = _stacker(rows.likelihood, scorers).words(valid)
+        words = _stacker(rows, scorers).words(valid)
         return float(rows.likelihood.loss(Mixed.of(valid, words).scores, valid.y))
 
     pruned = {name: scorer.without_rare() for name, scorer in earlier.scorers.items()} if earlier else {}
@@ -126,17 +135,18 @@ def _final_mixes(
     stacker: Stacker, training: PartScores | None, valid: PartScores | None, encoder: EncoderScores
 ) -> tuple[Mixes, dict[str, Mixed] | None]:
     "The mixes, and the validation rows' unseen scores."
+    on_valid = replace(stacker, trust=1)  # an encoder without trials may need its bias mended
     if training is None:
-        fit = stacker.fit
+        fit = on_valid.fit
     elif encoder.held_out is None:
-        fit = partial(stacker.fit, words=stacker.words(training))
+        fit = partial(on_valid.fit, words=stacker.words(training))
     else:
         mixes = stacker.fit(training)
         if valid is None:
             return mixes, None
         if not encoder.has_changed:
             return mixes, {name: Mixed.of(valid, mix) for name, mix in mixes.items()}
-        fit = partial(stacker.refit, earlier=mixes)
+        fit = partial(on_valid.refit, earlier=mixes)
     return fit(valid), None if valid is None else cross_fitted(valid, fit)
 
 
@@ -185,7 +195,7 @@ def fit_blend(
     fitted: dict[str, Any] = {name: kind.fit(corpus, likelihood, shows_progress) for name, kind in kinds.items()}
     fitted = {name: (scorer, scores) for name, (scorer, scores) in fitted.items() if scorer}
     scorers = {name: scorer for name, (scorer, _) in fitted.items()}
-    stacker, training = _stacker(likelihood, scorers), None
+    stacker, training = _stacker(rows, scorers), None
 
     has_head = encoder.held_out is not None
     if folds.trials and (scorers or has_head):
@@ -199,7 +209,7 @@ def fit_blend(
         report = _report(likelihood, mixed, training.y, "held-out") if held_out.training_is_current else None
 
     if kept := _still_better(rows, encoder.checked, earlier, scorers):
-        scorers, stacker, training = kept, _stacker(likelihood, kept), None
+        scorers, stacker, training = kept, _stacker(rows, kept), None
         held_out = held_out._replace(training_is_current=False)
     valid = rows.validation(encoder.checked, scorers)
     mixes, of_valid = _final_mixes(stacker, training, valid, encoder)

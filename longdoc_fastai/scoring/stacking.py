@@ -64,11 +64,13 @@ class Stacker:
 
     likelihood: Likelihood
     priors: Sequence[float]
+    trust: float = 1.0  # From 0 to 1: how far the bias may move
 
     def _weights(self, rows: PartScores | None, prior: Tensor, shift: float) -> Tensor:
         if rows is None or not len(rows.y) or not self.priors:  # the encoder alone is left as it is
             return prior
-        return fit_weights(self.likelihood, rows.scores, rows.y, prior, shift)
+        of_guess = 0.5 if len(self.likelihood.parts.unique()) >= 4 and self.likelihood.higher_is_better else 0
+        return fit_weights(self.likelihood, rows.scores, rows.y, prior, shift * self.trust, of_guess)
 
     def _mix(self, rows: PartScores | None, weights: Tensor) -> Mix:
         if rows is None or not isinstance(self.likelihood, Flags):
@@ -77,11 +79,11 @@ class Stacker:
 
     @property
     def _encoder_alone(self) -> Tensor:
-        return constant_weights(self.likelihood, 1, *[0] * len(self.priors))
+        return constant_weights(self.likelihood, 1, *[0] * len(self.priors), 0)
 
     def words(self, rows: PartScores | None) -> Mix:
         "The mix of the scorers without the encoder."
-        return self._mix(rows, self._weights(rows, constant_weights(self.likelihood, 0, *self.priors), shift=1))
+        return self._mix(rows, self._weights(rows, constant_weights(self.likelihood, 0, *self.priors, 0), shift=1))
 
     def fit(self, rows: PartScores | None, words: Mix | None = None) -> Mixes:
         "All three. The blend starts between the encoder and the `words`, which by default are fitted to `rows` too."

@@ -17,14 +17,24 @@ def weighed(scores: Tensor, weights: Tensor) -> Tensor:
     return (scores * weights[:-1]).sum(dim=1) + weights[-1]
 
 
-def fit_weights(likelihood: Likelihood, scores: Tensor, y: Tensor, prior: Tensor, shift: float = 0.5) -> Tensor:
-    "The most probable weights. `shift` is the prior's standard deviation for the bias."
+def fit_weights(
+    likelihood: Likelihood,
+    scores: Tensor,
+    y: Tensor,
+    prior: Tensor,
+    shift: float = 0.5,  # The prior's standard deviation for the bias
+    last_shift: float | None = None,  # If the last part's weight may have either sign: the same for that
+) -> Tensor:
+    "The most probable weights."
     scores, parts = scores.double(), likelihood.parts
     shapes = (len(prior) - 1, 1), (len(prior) - 1, int(parts.max()) + 1), (1, likelihood.n_out)
     shared, own, bias = free = [torch.zeros(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
 
     def weights() -> Tensor:
-        return torch.cat([prior[:-1] * (shared + 0.2 * own[:, parts]).clamp(max=8).exp(), prior[-1:] + shift * bias])
+        factors = prior[:-1] * (shared + 0.2 * own[:, parts]).clamp(max=8).exp()
+        if last_shift is not None:
+            factors = torch.cat([factors[:-1], prior[-2:-1] + last_shift * shared[-1:]])
+        return torch.cat([factors, prior[-1:] + shift * bias])
 
     def find_gradient() -> Tensor:
         optimizer.zero_grad()

@@ -138,7 +138,7 @@ def renewed_record(
     "The record of the model as it is, on the validation rows of `corpus`."
     rows = score_rows(encoder, corpus.checked, earlier.validation if earlier and is_same_model else None)
     if corpus.target.has_threshold and not is_same_model:
-        folds = deal_folds(corpus.checked_groups, rows.keys, rows.targets, n_folds=5)
+        folds = deal_folds(corpus.checked_groups, rows.keys, n_folds=5)
         thresholds = unseen_thresholds(*map(torch.from_numpy, (rows.outputs, rows.targets, folds)))
         rows = replace(rows, thresholds=thresholds.numpy())
     facts: dict[str, Any] = {"has_chosen_nothing": encoder.backend.blend is None}
