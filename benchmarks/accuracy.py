@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from time import process_time
 from typing import Any
@@ -23,6 +24,7 @@ from longdoc_fastai.model.classifier import ChunkedClassifier
 from longdoc_fastai.model.vector_cache import chunk_key
 from longdoc_fastai.targets.flags import best_threshold
 from longdoc_fastai.targets.likelihood import calibration_error
+from longdoc_fastai.text.chunks import Chunker, Sections
 from longdoc_fastai.train.metrics import usual_metrics
 
 
@@ -50,6 +52,11 @@ RECIPES = {
     "contractnli-tiny-eighth": Recipe("contractnli", TINY_BERT, 3, data={"bs": 4}, learner={"backprop_frac": 0.125}),
     "sotu": Recipe("sotu", MINILM, 0),
     "polarity-minilm": Recipe("polarity", MINILM, 0),
+    "opp115": Recipe("opp115", TINY_BERT, 0),
+    "echr": Recipe("echr_importance", TINY_BERT, 0),
+    "swecore": Recipe("swecore", TINY_BERT, 0),
+    "allsides": Recipe("allsides", TINY_BERT, 0),
+    "allsides-outlets": Recipe("allsides", TINY_BERT, 0, data={"group_col": "source"}),
     "polarity-tiny": Recipe("polarity", TINY_BERT, 3),
     "polarity": Recipe("polarity", E5, 1, 5e-5, {"bs": 4}, {"backprop_frac": 0.25}),
     "tiny": Recipe("polarity", TINY_BERT, 3, 2e-4),
@@ -76,15 +83,25 @@ def learner_for(folder: Path, df: pd.DataFrame, recipe: Recipe, **data: Any) -> 
         known, vocab = known.join(answers), {name: sorted(set(answers[name])) for name in answers}
         data |= {"label_col": list(answers), "absent": ABSENT, "vocab": vocab}
         options["descriptions"] = json.loads((folder / "contractnli_questions.json").read_bytes())
-    elif recipe.data_set == "cuad":
-        data["vocab"] = sorted(set(known.label.explode().dropna()))
+    elif isinstance(known.label.iloc[0], list):
+        data["vocab"] = sorted(set(df.label.explode().dropna()))
     dls = ChunkedTextDataLoaders.from_df(known, valid_col="split", arch=recipe.arch, **recipe.data | data)
     return longdoc_learner(dls, metrics=usual_metrics(target_of(dls.train_ds).kind), **options)
 
 
+_TOKENS: dict[Any, Any] = {}
+
+
+def _cut_once(chunker: Chunker, settings: bytes, text: Sections) -> Any:
+    if (settings, text) not in _TOKENS:
+        _TOKENS[settings, text] = Chunker.cut_cleaned(chunker, text)
+    return _TOKENS[settings, text]
+
+
 def remember_vectors(learn: LongDocLearner, known: dict[bytes, np.ndarray]) -> None:
-    """Have an encoder that no longer changes read each chunk once."""
+    """Have an encoder that no longer changes read each chunk once, and its tokenizer each text."""
     embed = learn.model.embed
+    learn.chunker.cut_cleaned = partial(_cut_once, learn.chunker, learn.chunker.fingerprint())
 
     def look_up(chunks: torch.Tensor) -> torch.Tensor:
         keys = list(map(chunk_key, chunks.cpu().numpy()))
@@ -152,6 +169,8 @@ def run(folder: Path, recipe: Recipe, seed: int, known: dict[bytes, np.ndarray],
         start = process_time()
         learn.fit_one_cycle(recipe.epochs, recipe.lr) if recipe.lr else learn.fine_tune(recipe.epochs)
         found = {"CPU seconds": process_time() - start}
+        if learn.dls.valid.n:
+            found["said"] = 100 * learn.evaluate().summary[learn.target.metric]
         if options.save:
             learn.save_pretrained(options.save / f"{options.name}-{seed}")
         if not is_frozen:

@@ -112,6 +112,24 @@ def test_the_command_line_and_a_saved_model_know_the_groups(arch):
     assert sides(load_longdoc("model", more).dls, "author") == before and before[1] and before[0].isdisjoint(before[1])
 
 
+def test_a_loaded_model_knows_many_near_copies_of_one_row_and_says_what_it_cannot_know(arch):
+    learn = make_quick_learner(arch, DF, {"valid_col": None, "group_col": "author"})
+    learn.save_pretrained("model")
+    copies = learn.dls.train.items[:2].loc[lambda rows: rows.index.repeat(7)]
+    copies = copies.assign(text=[f"{text} {words(2, seed)}" for seed, text in enumerate(copies.text)])
+    with pytest.raises(ValueError, match="14 document.* near copies"):
+        load_longdoc("model").evaluate(copies)
+    new = DF.assign(text=[words(60, 100 + seed) for seed in range(60)])
+    assert "doesn't know the groups in 'author'" in " ".join(load_longdoc("model").evaluate(new).notes)
+    assert set(new.author[learn.evaluate(new).documents]) == set(learn.dls.valid.items.author)
+
+
+def test_a_form_that_is_not_kept_apart_is_named_and_few_groups_still_give_validation_rows(arch):
+    df = DF.assign(text=[f"{words(200, i % 2)} {words(5, i)}" for i in range(60)], author=DF.index // 15)
+    learn = make_quick_learner(arch, df, {"valid_col": None, "group_col": "author"})
+    assert "15 of these documents are made from a form" in " ".join(learn.evaluate().notes)
+
+
 def test_weights_remember_their_rows_under_another_split(arch):
     learn = make_quick_learner(arch, DF.assign(is_valid=DF.index >= 45))
     learn.fit(1)

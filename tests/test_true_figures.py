@@ -58,9 +58,12 @@ def test_the_training_table_gets_its_held_out_scores(arch):
 
 def test_a_trained_encoder_on_few_rows_is_reported_by_real_folds(arch):
     noisy_df(24)[["text", "label"]].to_csv("a.csv")
-    said = longdoc("train", "a.csv", "--out", "model", "--arch", arch, "--epochs", 1, "--freeze-epochs", 1).stderr
+    longdoc("train", "a.csv", "--out", "frozen", "--arch", arch, "--epochs", 0, "--bs", 24)
+    options = ["--epochs", 1, "--freeze-epochs", 1]
+    said = longdoc("train", "a.csv", "--out", "model", "--from", "frozen", *options).stderr
+    assert "none is left for a report" in longdoc("train", "a.csv", "--out", "next", "--from", "model", *options).stderr
     learn = load_longdoc("model")
-    assert "Fold 5 of 5" in said and len(learn.history.training_keys) == 24
+    assert "Fold 5 of 5" in said and "generator" not in said and len(learn.history.training_keys) == 24
     assert learn.evaluate("a.csv").verdict in " ".join(said.split()) and "On 24 documents" in said
 
 
@@ -76,7 +79,8 @@ def test_a_validation_rows_label_has_no_say_in_its_score(arch, freeze_epochs):
     same = (outputs[0].outputs == outputs[1].outputs).all(axis=1)
     if freeze_epochs is None:  # the trials decide all, so these are the model's own answers
         assert same.all() and np.allclose(outputs[1].outputs, learn.get_preds()[0], atol=1e-5)
-    else:  # the row's fold is dealt by its labels, so it is compared within one learner
+    else:
+        assert same[10] and not same.all() and outputs[0].thresholds[10] == outputs[1].thresholds[10]
         assert not np.allclose(outputs[1].outputs, learn.get_preds()[0], atol=1e-3)
         in_sample = Scores(learn.target, learn.get_preds(with_decoded=True)[2].numpy(), outputs[1].targets)
         assert learn.evaluate().summary.micro_f1 < in_sample.summary().micro_f1

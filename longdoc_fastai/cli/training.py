@@ -8,7 +8,9 @@ __all__ = ['train']
 # %% ../../nbs/cli/05_training.ipynb #50e750fc
 import re
 import shutil
+import warnings
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Any
@@ -150,13 +152,19 @@ def train(
     TemporaryFile(dir=out).close()  # a folder that cannot be written to shows now, not after the training
     if learns_from_all and needs_runs and not folds:
         folds = _folds_for_few(learn.corpus)
+    if recipe.start and not (folds or learn.corpus.has_validation or (learn.initial_weights and not needs_runs)):
+        warnings.warn(
+            f"{recipe.start} has learnt from these rows, so none is left for a report, and review will flag every "
+            "answer. Add new rows, or train anew without --from.",
+            stacklevel=1,
+        )
     runs, evaluation = [replace(run, name=f"fold-{fold + 1}") for fold in range(folds)], None
     if runs:
         del learn
         evaluation = evaluate_folds(
             recipe.dls,
             folds,
-            recipe.learner,
+            partial(recipe.learner, is_for_a_fold=True),
             lambda learn, fold: runs[fold].fit(learn),
             seed=recipe.seed,
             split_docs=split_docs,
@@ -180,4 +188,4 @@ def train(
             evaluation.save(report, with_names=False)
             print(f"The report is {report}.\n\n{evaluation!r}")
         else:
-            print("There is no report, because too few labelled documents could be held out.")
+            print("There is no report, because too few labelled documents are new to the model.")

@@ -170,4 +170,4 @@ class Corpus:
     @property
     def history_after_training(self) -> History:
         "The `history` of a model that has also learnt from `train`."
-        return self.history.with_keys(self.train.short_keys, self.groups.sketches[: len(self.train)])
+        return self.history.with_keys(self.train.short_keys, self.groups.telling[: len(self.train)])

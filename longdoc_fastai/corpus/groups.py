@@ -59,16 +59,22 @@ class Groups(NamedTuple):
     "Of some documents."
 
     numbers: np.ndarray  # Of each document's group, counted from 0 in the order in which they first come
-    sketches: np.ndarray  # `[documents, bands]`, with 0 for the bands that tell nothing
+    sketches: np.ndarray  # `[documents, bands]`
+    telling: np.ndarray  # The same, with 0 for the bands that other groups have too
+
+    @property
+    def are_of_usual_form(self) -> np.ndarray:
+        "Whether each document shares most of its wording with others that are not of its group."
+        return ((self.sketches != 0) & (self.telling == 0)).sum(axis=1) > N_BANDS / 3
 
 
 def find_groups(keys: np.ndarray, sketches: np.ndarray, names: Sequence[Any] | None = None) -> Groups:
     "The groups of the documents with these `keys`. `names` are those of the user's groups, or missing values."
     if not len(keys):
-        return Groups(np.empty(0, int), sketches)
+        return Groups(np.empty(0, int), sketches, sketches)
     _, firsts, copies = np.unique(keys, return_index=True, return_inverse=True)
-    sketches = _telling(sketches[firsts])[copies]
-    links = [_links_to_first(keys), near_copy_links(sketches)]
+    telling = _telling(sketches[firsts])[copies]
+    links = [_links_to_first(keys), near_copy_links(telling)]
     numbers = _linked(len(keys), *links)
     if names is not None:
         codes = pd.factorize(pd.Series(names, dtype=object))[0]
@@ -76,4 +82,4 @@ def find_groups(keys: np.ndarray, sketches: np.ndarray, names: Sequence[Any] | N
         numbers, own = _linked(len(keys), by_name, *links), _linked(len(keys), by_name)
         if np.bincount(numbers).max() > max(len(keys) / 2, 2 * np.bincount(own).max()):
             numbers = own
-    return Groups(numbers, sketches)
+    return Groups(numbers, sketches, telling)

@@ -58,6 +58,8 @@ class History:
 
     def has_learnt(self, keys: np.ndarray, sketches: np.ndarray) -> np.ndarray:
         "Whether each document was trained on, or is a near copy of one that was and is not among these."
+        if not len(self.training_keys) and (was_valid := self.saved_sides(keys)) is not None:
+            return ~was_valid
         found = np.isin(short_keys(keys), self.training_keys)
         others = self._sketches[~np.isin(self.training_keys, short_keys(keys))]
         if len(others) and len(keys):

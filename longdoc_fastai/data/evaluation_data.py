@@ -79,7 +79,10 @@ def labelled_loader(dls: DataLoaders, target: Target, data: Any, **options: Any)
 def readable_rows(dl: DataLoader, group_col: Any = None) -> LabelledDocuments:
     "The rows of `dl` that a model can answer."
     if not len(dl.dataset) or len(dl.dataset.tls) < 2:
-        raise ValueError("There are no labelled rows to evaluate on. Pass a table, as in learn.evaluate(df).")
+        raise ValueError(
+            "There are no labelled rows to evaluate on. Pass a table, as in learn.evaluate(df). Or train with "
+            "validation rows, or with fine_tune(0) on ten rows or more, which are then scored by folds."
+        )
     (transform, texts), rows = text_input(dl.dataset), labelled_documents(dl, group_col)
     readings = transform.readings(texts, rows.documents)
     return rows[np.array([not is_unread(transform.chunker, reading) for reading in readings])]

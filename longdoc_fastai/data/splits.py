@@ -102,8 +102,12 @@ def split_at_random(
         splits = _split_by_hash(keys, np.array(list(map(len, groups))), valid_pct)
     else:
         splits = RandomSplitter(valid_pct, seed)(groups)
+    if (
+        not len(splits[1]) and len(groups) > 2 and valid_pct * sum(map(len, groups)) >= 1
+    ):  # the groups are few and large
+        splits = splits[0][1:], splits[0][:1]
     if strata is not None:
-        shuffled, n_valid = [*splits[1], *splits[0]], int(valid_pct * len(groups))
+        shuffled, n_valid = [*splits[1], *splits[0]], int(valid_pct * len(groups)) or len(splits[1])
         splits = stratified((shuffled[n_valid:], shuffled[:n_valid]), [strata[group[0]] for group in groups])
     if labels is not None:
         of_groups = [[label for row in group for label in labels[row]] for group in groups]

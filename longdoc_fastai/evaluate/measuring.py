@@ -31,14 +31,15 @@ class Measured(NamedTuple):
 
     names: list[Any]
     rows: ScoredRows
-    notes: list[str]  # Of the others
+    notes: list[str]
 
 
 def measure(encoder: EncoderScorer, corpus: Corpus, known: ScoredRows | None, shows_progress: bool) -> Measured:
     "Score the validation side of `corpus`, with the outputs that are `known` where there are any."
     rows, notes = corpus.valid, []
     is_labelled = corpus.target.are_labelled(rows.targets)
-    is_unseen = ~corpus.is_seen | (known.places_of(rows.short_keys) >= 0 if known else False)
+    is_known = known.places_of(rows.short_keys) >= 0 if known else np.zeros(len(rows), bool)
+    is_unseen = ~corpus.is_seen | is_known
     if n_blank := (~is_labelled).sum():
         notes.append(f"{n_blank:,} other document(s) have no label, and are left out.")
     if n_seen := (is_labelled & ~is_unseen).sum():
@@ -47,6 +48,17 @@ def measure(encoder: EncoderScorer, corpus: Corpus, known: ScoredRows | None, sh
             "or on others of their group."
         )
     is_used = is_labelled & is_unseen
+    if n_of_form := corpus.groups.are_of_usual_form[corpus.is_valid][is_used].sum():
+        notes.append(
+            f"{n_of_form:,} of these documents are made from a form that very many share, and were not kept apart. The "
+            "figures hold for new documents of the same forms, and may be far too good for others."
+        )
+    n_new = (is_used & ~is_known).sum()
+    if n_new and corpus.history.group_col and not len(corpus.train):
+        notes.append(
+            f"A saved model doesn't know the groups in {corpus.history.group_col!r} that it was trained on. If some "
+            f"of these {n_new:,} new documents are of those groups, the figures are too good for new groups."
+        )
     scored = score_rows(encoder, rows[is_used], known, shows_progress)
     groups = corpus.groups.numbers[corpus.is_valid][is_used]
     return Measured(list(rows[is_used].names), replace(scored, groups=groups), notes)
@@ -66,7 +78,7 @@ def caveats(rows: ScoredRows, record: ValidationRecord | None, has_history: bool
     if (sizes > 1).any():
         yield (
             f"{sizes[sizes > 1].sum():,} documents are in {(sizes > 1).sum():,} group(s), as copies, near copies or "
-            "by your column. No group was both learnt from and scored."
+            "by your column. The interval counts each group once."
         )
 
 

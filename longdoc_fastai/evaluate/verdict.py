@@ -38,12 +38,9 @@ def _against_guessing(scores: Scores, guessing: Scores, is_by_folds: bool) -> st
     gain = (scores.summary()[metric] - guessing.summary()[metric]) * (1 if target.labels else -1)
     doubt = (scores.draws()[metric] - guessing.draws()[metric]).std() * scores.n_deviations(is_by_folds)
     habit = "the commonest labels" if target.has_threshold else "the commonest answer" if target.labels else "the mean"
-    rival = f"always giving {habit} ({figure_in_words(target, guessing.summary()[metric])})"
-    if gain > doubt:
-        return f"That is clearly better than guessing, by {rival}."
-    if gain > 0:
-        return f"That may be no better than guessing, by {rival}."
-    return f"That is no better than guessing, by {rival}."
+    rival = f"always giving {habit} would score {figure_in_words(target, guessing.summary()[metric])}"
+    comparison = "is clearly better" if gain > doubt else "may be no better" if gain > 0 else "is no better"
+    return f"That {comparison} than guessing: {rival}."
 
 
 def verdict_on(scores: Scores, guessing: Scores | None, is_by_folds: bool) -> list[str]:

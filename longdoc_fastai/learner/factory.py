@@ -157,7 +157,9 @@ def longdoc_learner(
         "descriptions": descriptions,
     }
     saved = next((folder for folder in (source, Path(chunker.arch)) if is_saved_model(folder)), None)
-    history = defaults["history"] = encoder_history(source) if saved == source else History()
+    history = encoder_history(source) if saved == source else History()
+    if not history.has_untrained_encoder:  # otherwise this model, with its new head, has learnt nothing
+        defaults["history"] = history
     if len(corpus.train) and (saved is None or history.has_untrained_encoder):  # or it may have seen these rows
         defaults["initial_weights"] = InitialWeights.of(model)
     if head_lr_mult is None:

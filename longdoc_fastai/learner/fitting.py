@@ -6,6 +6,7 @@
 __all__ = ['FittingLearner']
 
 # %% ../../nbs/learner/01_fitting.ipynb #b3fa0272
+import warnings
 from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
@@ -48,6 +49,13 @@ class FittingLearner(ClassifierLearner):
         if self.ranks:  # the next epoch deals the documents out anew
             for theirs in self.ranks.meet("share their vectors", added):
                 cache.vectors |= theirs
+
+    def _do_epoch_validate(self, *args: Any, **kwargs: Any) -> None:
+        with ExitStack() as stack:
+            if self.is_fitting and not len(self.dls.valid_ds):  # which the progress bar takes for a mistake
+                stack.enter_context(warnings.catch_warnings())
+                warnings.filterwarnings("ignore", "Your generator is empty")
+            super()._do_epoch_validate(*args, **kwargs)
 
     def _at_rates(self, lr: Any) -> AbstractContextManager[None]:
         return (self.find_cb(FasterHead) or FasterHead(1)).unless_per_group(self.lr if lr is None else lr)

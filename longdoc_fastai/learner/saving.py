@@ -210,8 +210,7 @@ class SavingLearner(ExportingLearner):
         config = saved.config
         load_head(self.model, saved)
         self.model.absent, self.history = config.target.absent_outputs, saved.history
-        columns = {as_text(column): column for column in config.target.columns}
-        self.descriptions = {columns.get(name, name): text for name, text in config.descriptions.items()}
+        self.descriptions = config.described
         if self.words or not config.fits_words:
             self.model.blend = saved.blend
         if saved.record and config.words == bool(self.model.blend):

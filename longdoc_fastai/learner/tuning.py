@@ -32,7 +32,7 @@ from ..scoring.blend import Blend
 from ..scoring.blend_fit import EncoderScores
 from ..targets.likelihood import Likelihood
 from ..train.optimizer import FasterHead, fused_adam
-from ..tune.first_phase import AfterTraining, FirstPhase, has_got_worse, warn_of_going_back
+from ..tune.first_phase import AfterTraining, FirstPhase, has_collapsed, has_got_worse, warn_of_going_back
 from ..tune.held_out import HeadFit, InitialWeights, held_out_scores
 from ..tune.recentring import bias_shift, recentring_sample
 from ..tune.warm_up import CentredSteps, lr_fraction, scale_down_head, warm_up_epochs
@@ -195,7 +195,8 @@ class UnfreezingLearner(WarmingLearner):
     def _keep_better(self, run: _Run, likelihood: Likelihood, now: Tensor) -> EncoderScores:
         "Go back to the first phase if the scores have got worse. Returns those of the model that is kept."
         first, y = run.first_phase, torch.from_numpy(run.corpus.checked.targets)
-        is_worse = run.may_go_back and first.checked is not None and has_got_worse(likelihood, first.checked, now, y)
+        compare = has_got_worse if run.corpus.has_validation else has_collapsed
+        is_worse = run.may_go_back and first.checked is not None and compare(likelihood, first.checked, now, y)
         weights = first.weights() if is_worse else None  # the run of a checkpoint may not have kept them
         if weights is None or first.checked is None:
             return EncoderScores(now, first.held_out, has_changed=True)

@@ -8,6 +8,7 @@ __all__ = ['Span', 'Place', 'LEAST_PROBABLE', 'strong_sentences', 'untaken', 'Re
 # %% ../../nbs/predict/02_passages.ipynb #824b0f6d
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -80,12 +81,12 @@ class _ByFinder:
         self.probabilities = evidence_probabilities(self.found.scores, finder.calibration)
 
         # A sentence is located chunk by chunk, since its chunks may be of two sections.
-        positions, ends = chunker.positions(document), chunker.kept_spans(document)
+        positions = chunker.positions(document)
         parts, self.firsts = [], [0]
         for start, end in self.found.spans.tolist():
             for chunk in range(start // self.width, (end - 1) // self.width + 1):
                 own = positions[chunk, max(start - chunk * self.width, 0) : end - chunk * self.width]
-                parts.append(np.clip([own[0], own[-1] + 1], *ends[chunk]))
+                parts.append([own[own >= 0].min(), own.max() + 1])
             self.firsts.append(len(parts))
         self.places = chunker.locate(document.cleaned, np.array(parts).reshape(-1, 2))
 
@@ -129,8 +130,10 @@ class Reading:
         if len(new) < 2:
             return new[0] if new else None
         gains = self._source.gains([texts[section][start:end] for section, start, end in new], output)
-        section = new[gains.argmax()][0]
-        own = [place for place, one in enumerate(new) if one[0] == section]
+        # Two finds may be of two sections, or have unread text between them.
+        are_apart = [one[0] != last[0] or bool(texts[one[0]][last[2] : one[1]].strip()) for last, one in pairwise(new)]
+        runs = np.cumsum([0, *are_apart])
+        section, own = new[gains.argmax()][0], np.flatnonzero(runs == runs[gains.argmax()])
         kept = strong_sentences([new[place][1:] for place in own], gains[own], 0)
         return section, kept[0][0], kept[-1][1]
 

@@ -79,6 +79,8 @@ class Outlook(NamedTuple):
     missed: float = 0.0  # The share of the true labels that are withheld, and not flagged
 
     def in_words(self, share: float) -> str:
+        if self.flagged == 1:
+            return f"With review={share}, every answer is flagged."
         text = f"With review={share}, about {self.flagged:.0%} of the answers are flagged."
         if self.cuts.withheld < np.inf:
             text += f" About {self.missed:.0%} of the true labels are missed and not flagged."

@@ -8,7 +8,7 @@ __all__ = ['Scorer']
 # %% ../../nbs/scoring/04_scorer.ipynb #ed521271
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, ClassVar, Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
@@ -21,8 +21,10 @@ if TYPE_CHECKING:
 class Scorer(ABC):
     "Scores a document, given as `[chunks, tokens]` ids."
 
-    #: For each part, the weight from which the blend's fit starts.
-    priors: ClassVar[tuple[float, ...]]
+    @property
+    @abstractmethod
+    def priors(self) -> tuple[float, ...]:
+        "For each part, the weight from which the blend's fit starts."
 
     @classmethod
     @abstractmethod

@@ -16,7 +16,6 @@ from scipy.sparse import coo_array, csr_array, vstack
 from torch import Tensor
 
 from ..corpus.documents import Corpus
-from ..corpus.marks import overlaps
 from ..io.tables import as_text
 from .finder import RANK_WEIGHTS, Examples, Finder, Reader, best_sentences, reader_clues
 from .ngrams import LEAST_DOCUMENTS
@@ -63,9 +62,10 @@ def _marked_sentences(corpus: Corpus, row: int, sentences: Sentences, subjects: 
     marked = np.zeros((len(sentences.spans), len(subjects.texts)), bool)
     if corpus.train.marks and corpus.train.marks[row]:
         positions = corpus.chunker.positions(corpus.train.documents[row]).ravel()
-        spans = np.stack([positions[sentences.spans[:, 0]], positions[sentences.spans[:, 1] - 1] + 1], axis=1)
-        for sentence, output in overlaps(spans, corpus.train.marks[row]):
-            marked[sentence] |= subjects.of_outputs[output] > 0
+        for output, start, end in corpus.train.marks[row]:
+            places = np.flatnonzero((positions >= start) & (positions < end))
+            has_some = places.searchsorted(sentences.spans[:, 1]) > places.searchsorted(sentences.spans[:, 0])
+            marked[has_some] |= subjects.of_outputs[output] > 0
     return marked
 
 

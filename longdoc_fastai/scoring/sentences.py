@@ -47,7 +47,9 @@ class SentenceScorer(Scorer):
     calibration: np.ndarray
     finds_evidence: bool  # Whether one passage is meant to decide, so that the best sentence is the evidence
 
-    priors = (1.0,)
+    @property
+    def priors(self) -> tuple[float, ...]:
+        return (1.0 if self.finds_evidence else 0.3,)
 
     def _found(self, spans: np.ndarray, features: csr_array) -> Found:
         return Found(spans, with_context(features @ self.finder)[:, self.searches], features @ self.reader.words)

@@ -150,7 +150,7 @@ class Vocabulary(NamedTuple):
         "With the rarity of `buckets` among the sentences of these `counts`."
         n_holding = np.zeros(len(buckets))
         for some in counts:
-            n_holding += np.bincount(cls(buckets, n_holding)._places(some)[0], minlength=len(buckets))
+            np.add.at(n_holding, cls(buckets, n_holding)._places(some)[0], 1)
         idf = (1 + np.log((1 + sum(some.shape[0] for some in counts)) / (1 + n_holding))) ** 1.2
         return cls(buckets, (idf * np.where(buckets < N_BUCKETS, 1, 0.5)).astype(np.float32))
 

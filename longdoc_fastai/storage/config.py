@@ -19,6 +19,7 @@ from safetensors.numpy import load, save_file
 from .. import __version__
 from ..corpus.history import History
 from ..io.inputs import ITEM_TYPES, OwnGetter
+from ..io.tables import as_text
 from ..scoring.blend import Blend
 from .folder import MANIFEST, read_settings, unchecked_settings
 from .record import ValidationRecord
@@ -89,6 +90,12 @@ class TorchConfig(ModelConfig):
     fits_words: bool
     descriptions: dict[str, str]  # By the text of a label or question
     split: dict[str, Any] | None
+
+    @property
+    def described(self) -> dict[Any, str]:
+        "`descriptions`, as a learner takes them."
+        columns = {as_text(column): column for column in self.target.columns}
+        return {columns.get(name, name): text for name, text in self.descriptions.items()}
 
 
 @dataclass(frozen=True, kw_only=True)

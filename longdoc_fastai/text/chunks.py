@@ -247,10 +247,11 @@ class Chunker:
         return rows
 
     def positions(self, document: Document) -> np.ndarray:
-        "For each place in `rows` that holds text, the position of its token in `document`."
-        spans = self.kept_spans(document)
-        width = max(np.diff(spans).max() + self.n_special, 1)
-        return spans[:, :1] + np.arange(width) - len(self.tokenizer.prefix)
+        "For each place in `rows`, the position of its token in `document`, or `PAD` if it holds no text."
+        starts, ends = self.kept_spans(document).T[..., None]
+        width = max((ends - starts).max() + self.n_special, 1)
+        positions = starts + np.arange(width) - len(self.tokenizer.prefix)
+        return np.where((positions >= starts) & (positions < ends), positions, PAD)
 
     def batch(self, documents: Sequence[Document]) -> np.ndarray:
         "The `rows` of `documents`, padded to `[documents, chunks, tokens]`."

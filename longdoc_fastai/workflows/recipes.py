@@ -30,6 +30,7 @@ from ..learner.longdoc import LongDocLearner
 from ..storage.config import StoredModel, TorchConfig, open_saved_model
 from ..storage.folder import find_model
 from ..targets.kinds import Numbers, Questions, Target
+from ..text.keys import short_keys
 from ..text.tokens import is_saved_model
 from ..train.metrics import usual_metrics
 from .loading import load_longdoc, with_sides_kept
@@ -90,6 +91,7 @@ class Recipe:
         for_learner -= {"arch", "path", "splitter"}
         self.options = {name: options.pop(name) for name in options.keys() & for_learner}
         self.keeps_head = False
+        self._as_new: dict[str, Any] | None = None  # The options with which a new head could learn all that it knows
         if start is None:
             self.dls = training_data(source, seed=seed, **options)
         else:
@@ -111,6 +113,11 @@ class Recipe:
             self.options.setdefault("chunk_pool", "auto")
         history = saved.history if given.keys().isdisjoint({"valid_col", "splitter"}) else History()
         dls, n_moved = with_sides_kept(dls, history, target, keeps_validation="valid_pct" not in given)
+        has_all_rows = np.isin(saved.history.training_keys, short_keys(corpus_of(dls).keys)).all()
+        if saved.history.has_untrained_encoder and has_all_rows and isinstance(saved.config.pool, str):
+            self._as_new = {"chunk_pool": "auto", "words": saved.config.fits_words}
+            if self.keeps_head:
+                self._as_new |= {"pool": saved.config.pool, "descriptions": saved.config.described or None}
         if n_moved:
             print(f"{n_moved:,} row(s) stay on the side of the split that they had in {self.start}.")
         return dls
@@ -119,19 +126,22 @@ class Recipe:
         "With few labels and no split of the user's, make all rows training rows. Returns whether it did."
         corpus = corpus_of(self.dls)
         is_few = len(corpus.keys) < (FEW_TO_TRAIN_AGAIN if trains_encoder else FEW_WHEN_FROZEN)
-        if not is_few or corpus.has_own_split or self.has_own_share or is_saved_model(chunker_of(self.dls).arch):
+        if not is_few or corpus.has_own_split or self.has_own_share:
+            return False
+        if is_saved_model(chunker_of(self.dls).arch) and self._as_new is None:
             return False
         self.dls = split_anew(self.dls, all_rows(self.dls), np.zeros(len(corpus.keys), bool), corpus.target)
         return True
 
-    def learner(self, dls: DataLoaders) -> LongDocLearner:
-        "A learner on `dls`, which are `self.dls` or a part of them."
+    def learner(self, dls: DataLoaders, is_for_a_fold: bool = False) -> LongDocLearner:
+        "A learner on `dls`, which are `self.dls` or a part of them. For a fold, it has met as few rows as can be."
         options: dict[str, Any] = {"metrics": usual_metrics(target_of(dls.train_ds).kind)} | self.options
-        learn = (
-            load_longdoc(self.start, dls, **options)
-            if self.start and self.keeps_head
-            else longdoc_learner(dls, **options)
-        )
+        if is_for_a_fold and self._as_new:
+            learn = longdoc_learner(dls, **self._as_new | options)
+        elif self.start and self.keeps_head:
+            learn = load_longdoc(self.start, dls, **options)
+        else:
+            learn = longdoc_learner(dls, **options)
         if self.precision == "fp32":
             return learn
         return learn.to_fp16() if self.precision == "fp16" else learn.to_bf16()
