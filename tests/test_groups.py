@@ -76,14 +76,14 @@ def test_named_groups_stay_whole(arch, options):
         assert (pd.Series(folds).groupby(authors[: len(folds)]).nunique() == 1).all() and len(set(folds)) > 3
 
 
-def test_a_splitter_of_fastais_is_obeyed_and_a_split_that_parts_a_named_group_is_refused(arch):
+def test_a_splitter_of_fastais_is_obeyed_and_a_split_that_parts_a_named_group_is_not_scored(arch):
     assert make_dls(arch, DF, valid_col=None, splitter=EndSplitter(0.1)).valid.items.index.tolist() == list(
         range(54, 60)
     )
     marked = DF.assign(late=DF.index >= 50)
     assert len(make_dls(arch, marked, valid_col=None, splitter=ColSplitter("late")).valid_ds) == 10
-    with pytest.raises(ValueError, match="1 group.* 'author' .* rows 50.* 51"):
-        make_dls(arch, marked, valid_col="late", group_col="author")
+    with pytest.warns(UserWarning, match="2 of 10 validation texts are in one group with .* rows 50.* 51"):
+        assert corpus_of(make_dls(arch, marked, valid_col="late", group_col="author")).checked.names[0] == 52
     with pytest.raises(ValueError, match="Did you mean 'author'"):
         make_dls(arch, DF, valid_col=None, group_col="auther")
     with pytest.raises(ValueError, match="Give one of them"):

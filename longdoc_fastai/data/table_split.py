@@ -89,19 +89,15 @@ class TableGroups:
         return [[row for row, side in sides.items() if side == wanted] for wanted in (0, 1)]
 
     def check(self, splits: Sequence[Sequence[int]]) -> None:
-        "Refuse the user's split if it parts one of their groups, and warn if it parts near copies."
+        "Warn if the user's split parts a group."
         train, valid = (np.array(rows, int) for rows in splits)
-        if names := self.names:
-            parted = {names[row] for row in train} & {names[row] for row in valid} - {None}
-            if rows := [self.index[row] for row in valid if names[row] in parted]:
-                raise ValueError(
-                    f"{len(parted):,} group(s) of column {self.group_col!r} have both training and validation rows, "
-                    f"as in {name_rows(rows)}. Put each on one side, or leave the split to us."
-                )
         is_copy = np.isin(self.keys[valid], self.keys[train])  # of which the block warns
-        if n_near := (np.isin(self.numbers[valid], self.numbers[train]) & ~is_copy).sum():
+        parted = valid[np.isin(self.numbers[valid], self.numbers[train]) & ~is_copy]
+        if len(parted):
+            kin = "near copies of" if self.names is None else "in one group with"
             warnings.warn(
-                f"{n_near:,} of {len(valid):,} validation texts are near copies of training texts, so a fit's metrics "
-                "will be too good. evaluate and review leave them out.",
+                f"{len(parted):,} of {len(valid):,} validation texts are {kin} training texts, as in "
+                f"{name_rows(self.index[parted].tolist())}. A fit's metrics will be too good; evaluate and review "
+                "leave them out.",
                 stacklevel=3,
             )
