@@ -2745,6 +2745,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                'longdoc_fastai/scoring/word_fit.py'),
                                                  'longdoc_fastai.scoring.word_fit._vocabulary': ( 'scoring/word_fit.html#_vocabulary',
                                                                                                   'longdoc_fastai/scoring/word_fit.py'),
+                                                 'longdoc_fastai.scoring.word_fit._with_punctuation': ( 'scoring/word_fit.html#_with_punctuation',
+                                                                                                        'longdoc_fastai/scoring/word_fit.py'),
                                                  'longdoc_fastai.scoring.word_fit.fit_words': ( 'scoring/word_fit.html#fit_words',
                                                                                                 'longdoc_fastai/scoring/word_fit.py')},
             'longdoc_fastai.scoring.words': { 'longdoc_fastai.scoring.words.WordScorer': ( 'scoring/words.html#wordscorer',

@@ -154,7 +154,7 @@ class Corpus:
         "Of the training documents."
         keys, groups = self.train.documents.keys, self.groups.numbers[: len(self.train)]
         n_folds = count_folds(len(np.unique(keys)), len(np.unique(groups)), self.has_validation)
-        return Folds(deal_folds(groups, keys, n_folds))
+        return Folds(deal_folds(groups, keys, n_folds, self.train.targets))
 
     def folds(self, n_folds: int) -> np.ndarray:
         "For cross-validation, the fold of each document in the order of `keys`."
@@ -165,7 +165,8 @@ class Corpus:
             raise ValueError(
                 f"{n_folds} folds need as many groups or texts that are not alike, and there are {n_groups}."
             )
-        return deal_folds(self.groups.numbers, self.keys, n_folds)
+        targets = np.concatenate([side.targets for side in (self.train, self.valid) if len(side)])
+        return deal_folds(self.groups.numbers, self.keys, n_folds, targets)
 
     @property
     def history_after_training(self) -> History:

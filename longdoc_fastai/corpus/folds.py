@@ -6,7 +6,7 @@
 __all__ = ['deal_folds', 'count_folds', 'Trial', 'Folds']
 
 # %% ../../nbs/corpus/02_folds.ipynb #75f23827
-import heapq
+from collections import defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cached_property
@@ -17,15 +17,24 @@ import numpy as np
 from ..utils.progress import with_progress
 
 # %% ../../nbs/corpus/02_folds.ipynb #92c66a23
-def deal_folds(groups: np.ndarray, keys: np.ndarray, n_folds: int) -> np.ndarray:
+def deal_folds(groups: np.ndarray, keys: np.ndarray, n_folds: int, targets: np.ndarray | None = None) -> np.ndarray:
     "The fold of each document. Its `keys` break the ties, so the order of a table decides nothing."
     by_key = keys.argsort(kind="stable")
     _, firsts, places, sizes = np.unique(groups[by_key], return_index=True, return_inverse=True, return_counts=True)
-    emptiest, of_group = [(0, fold) for fold in range(n_folds)], np.empty(len(sizes), int)
+    kinds = np.zeros(len(sizes), int)
+    if targets is not None and sizes.max() >= _LARGE:
+        kinds = np.unique(targets[by_key[firsts]], axis=0, return_inverse=True)[1].ravel()
+    of_group, n_rows = np.empty(len(sizes), int), np.zeros(n_folds, int)
+    n_alike: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(n_folds, int))
     for group in np.lexsort([firsts, -sizes]):
-        size, of_group[group] = emptiest[0]
-        heapq.heapreplace(emptiest, (size + sizes[group], int(of_group[group])))
+        alike = n_alike[kinds[group]] if sizes[group] >= _LARGE else np.zeros(n_folds, int)
+        of_group[group] = fold = np.lexsort([n_rows, alike])[0]
+        n_rows[fold] += sizes[group]
+        alike[fold] += sizes[group]
     return of_group[places][by_key.argsort()]
+
+
+_LARGE = 5
 
 # %% ../../nbs/corpus/02_folds.ipynb #7d783602
 def count_folds(n_documents: int, n_groups: int, has_validation: bool) -> int:

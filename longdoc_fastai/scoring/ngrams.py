@@ -133,7 +133,7 @@ def damped(counts: np.ndarray) -> np.ndarray:
 
 def whole_row(counts: np.ndarray, idf: np.ndarray) -> csr_array:
     "The features of a document with these `counts` of each n-gram."
-    present = np.flatnonzero(counts).astype(np.int32)
+    present = np.flatnonzero(counts * idf).astype(np.int32)
     values = (damped(counts[present]) * idf[present]).astype(np.float32)
     starts = np.array([0, len(present)], np.int32)
     return csr_array((of_unit_length(values, starts), present, starts), (1, len(idf)))
