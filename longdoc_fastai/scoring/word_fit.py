@@ -49,8 +49,9 @@ def _with_punctuation(rows: np.ndarray, is_punctuation: np.ndarray) -> np.ndarra
     return ngrams.features[has_some]
 
 
-def _vocabulary(chunker: Chunker, documents: Sequence[Document], n_out: int) -> tuple[np.ndarray, ...]:
+def _vocabulary(corpus: Corpus, n_out: int) -> tuple[np.ndarray, ...]:
     "The buckets to keep, and the idf of each in the two views."
+    chunker, documents = corpus.chunker, corpus.train.documents
     in_documents, in_windows, n_windows = np.zeros(N_BUCKETS, np.int32), np.zeros(N_BUCKETS, np.int32), 0
     is_punctuation, is_wording = np.isin(pieces_of(chunker.tokenizer).roles, (OTHER, STOP)), np.ones(N_BUCKETS, bool)
     n = 0
@@ -71,6 +72,8 @@ def _vocabulary(chunker: Chunker, documents: Sequence[Document], n_out: int) -> 
     kept = np.flatnonzero(in_documents >= LEAST_DOCUMENTS).astype(np.int32)
     kept = np.sort(kept[np.argsort(-in_documents[kept], kind="stable")[: min(2**22 // n_out, 2**18)]])
     passage_idf = (1 + np.log((1 + n_windows) / (1 + in_windows[kept]))) * (in_documents[kept] >= for_passages)
+    if not corpus.is_decided_by_passages:
+        passage_idf *= is_wording[kept]
     whole_idf = (1 + np.log((1 + n) / (1 + in_documents[kept]))) * is_wording[kept]
     return kept, passage_idf.astype(np.float32), whole_idf.astype(np.float32)
 
@@ -240,7 +243,7 @@ def fit_words(
 ) -> tuple[np.ndarray, list[LinearModel], np.ndarray | None]:
     "The vocabulary, the two models, and the scores that each document got while its fold was held out."
     train, n_out = corpus.train, likelihood.n_out
-    vocabulary, *idfs = _vocabulary(corpus.chunker, train.documents, n_out)
+    vocabulary, *idfs = _vocabulary(corpus, n_out)
     y, present = torch.from_numpy(train.targets), torch.from_numpy(corpus.target.present_outputs)
     folds = corpus.inner_folds
     views: Any = list(zip(_VIEWS.items(), idfs, strict=True))
