@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from accelerate import Accelerator
+from fastai.data.transforms import RandomSplitter
 from helpers import (
     CpuMixedPrecision,
     make_df,
@@ -280,7 +281,7 @@ def test_a_world_of_one_is_one_process(arch):
 
 def unseeded(arch):
     set_seed(rank_distrib())
-    dls = make_dls(arch, make_df(30, 0), valid_col=None, valid_pct=0.3)
+    dls = make_dls(arch, make_df(30, 0), valid_col=None, splitter=RandomSplitter(0.3))
     own = dls.valid_ds.items.index.tolist()
     learn = quiet(longdoc_learner(dls, config=no_dropout(arch)))
     with learn.distrib_ctx():

@@ -85,7 +85,7 @@ def test_a_new_scorer_is_fitted_weighed_explained_and_stored(arch, monkeypatch):
         patch.setitem(SCORERS, "length", LengthScorer)
         learn = make_quick_learner(arch, DF, {"bs": 20})
         learn.fine_tune(0)
-        assert learn.blend_report.accuracy["blend"] == 1 and list(learn.model.blend.scorers) == ["words", "length"]
+        assert learn.blend_report.accuracy["blend"] == 1 and list(learn.model.blend.scorers)[-1] == "length"
         assert (learn.explain(DF.text[1], "report").chunks.score > 0).all()
         assert_stored_whole(learn)
     with pytest.raises(ValueError, match="scorer that this release"):

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 import torch
 from fastai.metrics import F1ScoreMulti, RocAucMulti, accuracy_multi
-from helpers import CUES, make_df, make_dls, make_quick_learner
+from helpers import CUES, make_df, make_dls, make_quick_learner, words
 from sklearn.metrics import f1_score
 from targets import noisy_df
 from torch.nn import functional as F
@@ -42,7 +42,12 @@ def test_case_and_spaces_make_no_new_class(arch, way):
     learn = longdoc_learner(loaders(arch, way, df, label_col=["label", "other"], absent="NOT SAID"))
     assert learn.target.choices == [["Yes", "not said"]] * 2 and learn.target.absent_outputs == (1, 3)
     learn.save_pretrained("model")
-    assert load_longdoc("model").evaluate(df).per_label.support.tolist() == [12, 6] * 2
+    assert (
+        load_longdoc("model")
+        .evaluate(df.assign(text=[words(20, seed) for seed in range(18)]))
+        .per_label.support.tolist()
+        == [12, 6] * 2
+    )
 
 
 def test_a_vocab_keeps_labels_apart_and_doubtful_ones_are_refused(arch):
@@ -97,6 +102,7 @@ def test_unknown_flags_count_in_no_loss_and_no_metric(arch):
     assert list(learn.validate()) == pytest.approx(
         [float(loss), micro, macro, float((given == y)[known].float().mean())], abs=1e-5
     )
+    learn.threshold = learn.threshold  # a fitted one is fitted again by folds
     assert (~known).sum() == 20 and learn.evaluate(df[60:]).summary[:2].tolist() == pytest.approx([micro, macro])
     learn.metrics = [RocAucMulti()]
     with pytest.raises(ValueError, match="roc_auc_score cannot leave out"):

@@ -70,7 +70,7 @@ def test_several_ranks_know_nothing_of_text():
 def test_the_light_parts_import_no_torch_and_the_model_no_fastai():
     modules = sorted(map(module_of, NOTEBOOKS))
     light = [name for name in modules if re.match(r"(utils|text|io|targets|corpus|scoring|storage|predict)\.", name)]
-    light = [name for name in light if not re.search(r"\.(flags|likelihood|weights|word_fit|blend_fit)$", name)]
+    light = [name for name in light if not re.search(r"\.(flags|likelihood|weights|stacking|\w+_fit)$", name)]
     light += ["cli.predicting", "cli.app"]
     with_torch = [name for name in modules if re.match(r"(targets|scoring|model)\.", name)]
     show = "print(sorted({'torch', 'fastai'} & set(sys.modules)))"

@@ -106,8 +106,7 @@ def test_a_sentence_may_end_in_a_files_name(learn):
 
 @pytest.mark.filterwarnings("ignore:.*is empty")
 def test_an_evaluation_scores_no_unread_document(learn):
-    df = make_df()[:10]
-    evaluation = learn.evaluate(df.assign(text=["", " ", *df.text[2:]]))
+    evaluation = learn.evaluate(make_df()[:10].assign(text=["", " ", *(words(20, seed) for seed in range(8))]))
     assert evaluation.documents == list(range(2, 10)) and "2 other document(s) cannot be read" in repr(evaluation)
 
 

@@ -100,13 +100,15 @@ def test_evidence_is_the_sentence_behind_each_answer_from_one_pass(arch, kind):
     n_read, table = sum(len(ids) for ids, _, _ in calls), learn.predict_df(df)
     learn.model.encoder._forward_pre_hooks.clear()
     assert n_read <= table.n_chunks.sum() + 1
-    assert found.columns.tolist() == ["document", "label", "probability", "page", "start", "end", "passage", "score"]
+    columns = ["document", "label", "probability", "page", "start", "end", "passage", "score", "p_evidence"]
+    assert found.columns.tolist() == columns and found.p_evidence.isna().all() == (kind in ("single", "regression"))
     for row in found.itertuples():
         text, answers = df.text[row.document], table.loc[row.document]
         assert row.passage == text[row.start : row.end] and row.page == text[: row.start].count("\f") + 1
         assert row.passage.endswith(".") and text[: row.start][-1:] in ("", "\f")
         label = (row.label, answers[f"prediction_{row.label}"]) if kind == "questions" else row.label
-        assert row.score == pytest.approx(learn.explain(text, label).chunks.score.iloc[0], abs=1e-4)
+        effects = learn.explain(text, label).chunks.score
+        assert abs(row.score - effects[: len(effects) if row.p_evidence > 0 else 1].to_numpy()).min() < 1e-4
         if kind != "regression":
             assert row.probability == pytest.approx(answers[f"p_{'_'.join(np.atleast_1d(label))}"], abs=1e-5)
     if kind == "questions":

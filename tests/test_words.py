@@ -17,6 +17,7 @@ from sklearn.linear_model import LogisticRegression
 
 from longdoc_fastai import BCEWithLogitsLossFlat, CrossEntropyLossFlat, RegressionBlock, load_learner, load_longdoc
 from longdoc_fastai.scoring import word_fit
+from longdoc_fastai.scoring.blend import SCORERS
 from longdoc_fastai.scoring.ngrams import ngrams_of
 
 KINDS = {
@@ -143,7 +144,8 @@ def test_probabilities_match_the_noise_in_the_labels_unless_classes_are_weighted
 
 
 @pytest.mark.parametrize("n_chunks", [1, 5, 400])
-def test_an_explanation_is_the_change_in_the_blend(arch, n_chunks):
+def test_an_explanation_is_the_change_in_the_blend(arch, n_chunks, monkeypatch):
+    monkeypatch.delitem(SCORERS, "sentences")  # which leaves out whole sentences, as test_sentences.py checks
     learn = tuned(arch, "questions")
     chunks = [words(14, seed) for seed in range(n_chunks)]
     chunks[n_chunks // 2] = "w1 w2 w3 red green " + words(9)

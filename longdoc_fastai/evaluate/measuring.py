@@ -11,6 +11,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 
 from ..corpus.documents import Corpus
 from .report import Evaluation
@@ -60,7 +61,8 @@ def measure(encoder: EncoderScorer, corpus: Corpus, known: ScoredRows | None, sh
             f"of these {n_new:,} new documents are of those groups, the figures are too good for new groups."
         )
     scored = score_rows(encoder, rows[is_used], known, shows_progress)
-    groups = corpus.groups.numbers[corpus.is_valid][is_used]
+    # Each group goes by its lowest key, so that the order of a table doesn't change the bootstrap's draws.
+    groups = pd.Series(scored.keys).groupby(corpus.groups.numbers[corpus.is_valid][is_used]).transform("min").to_numpy()
     return Measured(list(rows[is_used].names), replace(scored, groups=groups), notes)
 
 # %% ../../nbs/evaluate/04_measuring.ipynb #ca4a63e5
