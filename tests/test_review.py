@@ -115,7 +115,16 @@ def test_evidence_is_the_sentence_behind_each_answer_from_one_pass(arch, kind):
         assert len(found) == 20 + (table.prediction_shade != "none").sum()
     elif kind != "regression":
         assert found.label.tolist() == table.prediction.explode().dropna().tolist()
-        assert np.mean([row.passage == f"w1 {row.label} w2 ." for row in found.itertuples()]) > 0.8
+        assert (
+            np.mean(
+                [
+                    row.passage == f"w1 {row.label} w2 ."
+                    for row in found.itertuples()
+                    if row.label in df.text[row.document]
+                ]
+            )
+            > 0.8
+        )
 
 
 def test_a_long_document_sections_and_several_passages(arch):

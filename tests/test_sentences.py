@@ -128,7 +128,7 @@ def test_a_passage_does_not_span_unread_text():
 
 def test_leaving_a_chunk_out_is_leaving_out_its_sentences():
     learn = taught()
-    scorer, rows = learn.model.blend.finder, learn.chunker.rows(learn.chunker.cut(NEW.text[8]))
+    scorer, rows = learn.model.blend.finder, learn.chunker.rows(learn.chunker.cut(NEW.text[8] + NEW.text[0]))
     spans, scores, of_words = scorer.find(rows)
     chunks = np.array([(start + end - 1) // 2 // rows.shape[1] for start, end in spans])
     expected = [scorer.reader.scores(scores[chunks != chunk], of_words[chunks != chunk]) for chunk in range(len(rows))]

@@ -145,7 +145,8 @@ def test_probabilities_match_the_noise_in_the_labels_unless_classes_are_weighted
 
 @pytest.mark.parametrize("n_chunks", [1, 5, 400])
 def test_an_explanation_is_the_change_in_the_blend(arch, n_chunks, monkeypatch):
-    monkeypatch.delitem(SCORERS, "sentences")  # which leaves out whole sentences, as test_sentences.py checks
+    if n_chunks > 8:  # this scorer then leaves out whole sentences, as test_sentences.py checks
+        monkeypatch.delitem(SCORERS, "sentences")
     learn = tuned(arch, "questions")
     chunks = [words(14, seed) for seed in range(n_chunks)]
     chunks[n_chunks // 2] = "w1 w2 w3 red green " + words(9)

@@ -62,6 +62,8 @@ class SentenceScorer(Scorer):
         return self.reader.scores(*self.find(rows)[1:])[None]
 
     def without_each(self, rows: np.ndarray) -> np.ndarray:
+        if len(rows) <= 8:
+            return super().without_each(rows)
         spans, found, of_words = self.find(rows)
         chunks = (spans.sum(axis=1) - 1).clip(min=0) // 2 // rows.shape[1]
         n_left = (len(spans) - np.bincount(chunks, minlength=len(rows))).clip(min=1)

@@ -91,6 +91,7 @@ class Sentences(NamedTuple):
     stems: np.ndarray  # Of each word
     cuts: np.ndarray  # The first word of each sentence, and then the number of words
     spans: np.ndarray  # `[sentences, 2]`: its first token, and the one after its last word's
+    are_characters: np.ndarray  # Of each word: whether it is one Chinese or Japanese character
 
 
 def _stems(pieces: Pieces, ids: np.ndarray, begins_word: np.ndarray) -> np.ndarray:
@@ -122,20 +123,24 @@ def sentences_of(pieces: Pieces, ids: np.ndarray) -> Sentences:
     kept = np.flatnonzero(roles != SKIPPED)
     is_word = roles[kept] >= BEGINS_WORD
     if not is_word.any():
-        return Sentences(np.empty(0, int), np.zeros(2, int), np.zeros((1, 2), int))
+        return Sentences(np.empty(0, int), np.zeros(2, int), np.zeros((1, 2), int), np.empty(0, bool))
     follows_word = np.append(False, is_word[:-1])
     tokens, begins_word = kept[is_word], ((roles[kept] == BEGINS_WORD) | ~follows_word)[is_word]
     firsts, lasts = tokens[begins_word], tokens[np.append(begins_word[1:], True)]
     cuts = _cuts(firsts.searchsorted(np.flatnonzero(roles == STOP)), len(firsts))
     spans = np.stack([firsts[cuts[:-1]], lasts[cuts[1:] - 1] + 1], axis=1)
-    return Sentences(_stems(pieces, ids[tokens], begins_word), cuts, spans)
+    first_letters, second_letters = pieces.letters[ids[firsts], :2].T
+    are_characters = (first_letters >= 0x2E80) & (first_letters <= 0x9FFF) & (second_letters == 0)
+    return Sentences(_stems(pieces, ids[tokens], begins_word), cuts, spans, are_characters)
 
 # %% ../../nbs/scoring/01_stems.ipynb #7ebeb9fa
 def bucket_counts(sentences: Sentences) -> csr_array:
-    "`[sentences, buckets]`. Pairs are in the upper half of the buckets."
+    "`[sentences, buckets]`. What counts for half is in the upper half of the buckets."
     owners = np.arange(len(sentences.spans)).repeat(np.diff(sentences.cuts))
     is_pair = owners[1:] == owners[:-1]
-    buckets = np.concatenate([sentences.stems % N_BUCKETS, N_BUCKETS + pair_buckets(sentences.stems)[is_pair]])
+    are_characters = sentences.are_characters
+    pairs = pair_buckets(sentences.stems) + N_BUCKETS * ~(are_characters[1:] & are_characters[:-1])
+    buckets = np.concatenate([sentences.stems % N_BUCKETS + N_BUCKETS * are_characters, pairs[is_pair]])
     return count_pairs(np.concatenate([owners, owners[1:][is_pair]]), buckets, (len(sentences.spans), 2 * N_BUCKETS))
 
 
@@ -169,8 +174,8 @@ class Vocabulary(NamedTuple):
 # %% ../../nbs/scoring/01_stems.ipynb #0fac3176
 def question_counts(pieces: Pieces, ids: np.ndarray) -> csr_array:
     "`[1, buckets]`."
-    stems = sentences_of(pieces, ids).stems
-    return bucket_counts(Sentences(stems, np.array([0, len(stems)]), np.zeros((1, 2), int)))
+    found = sentences_of(pieces, ids)
+    return bucket_counts(found._replace(cuts=found.cuts[[0, -1]], spans=found.spans[:1]))
 
 
 def starting_weights(vocabulary: Vocabulary, questions: csr_array) -> np.ndarray:
