@@ -14,7 +14,7 @@ def review_by_kind(
     withheld = target.are_withheld(given, review.record.review_rows.targets)
     unflagged = ~review.outlook.cuts.flags(target.confidences(outputs, given), withheld)
     right = target.are_right(given, true)[0]
-    found = {"unflagged": unflagged.mean(), "said missed": review.outlook.missed}
+    found = {"unflagged": unflagged.mean(), "said missed": review.outlook.missed or 0}
     found["missed"] = (withheld & unflagged & ~right).sum() / (
         ~target.are_withheld(true, review.record.review_rows.targets)
     ).sum()

@@ -71,7 +71,9 @@ def evaluate(
     learn = load_longdoc(model, **opening)
     dl = labelled_loader(learn.dls, learn.target, source, **table_arguments(options))
     if doubtful:
-        _write_doubtful(learn.doubtful_labels(dl).reset_index(), doubtful, overwrite)
+        table, texts = learn.doubtful_labels(dl), dl.items[learn.text_col]
+        beginnings = {name: " ".join(text[:400].split())[:100] for name, text in texts.items() if isinstance(text, str)}
+        _write_doubtful(table.assign(begins=table.index.map(beginnings)).reset_index(), doubtful, overwrite)
     evaluation = learn.evaluate(dl)
     if out:
         evaluation.save(out)

@@ -136,7 +136,7 @@ class Evaluation:
         sentences = verdict_on(self._figures, self._guessing, self.is_by_folds)
         n_constant = self.overview.remark.str.startswith("always answers").sum() if self.target.choices else 0
         if self.has_enough and n_constant:
-            sentences.append(f"{n_constant} of the {len(self.overview)} questions always get the same answer.")
+            sentences.append(f"It always gives the same answer to {n_constant} of the {len(self.overview)} questions.")
         return " ".join(sentences)
 
     @cached_property

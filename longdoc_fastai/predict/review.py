@@ -76,13 +76,13 @@ class Outlook(NamedTuple):
     cuts: Cuts = Cuts()
     most: float = 0.0  # The highest figure that they support for any answers
     flagged: float = 1.0  # The share of the answers
-    missed: float = 0.0  # The share of the true labels that are withheld, and not flagged
+    missed: float | None = None  # The share of the true labels that are withheld, and not flagged
 
     def in_words(self, share: float) -> str:
         if self.flagged == 1:
             return f"With review={share}, every answer is flagged."
         text = f"With review={share}, about {self.flagged:.0%} of the answers are flagged."
-        if self.cuts.withheld < np.inf:
+        if self.missed is not None:
             text += f" About {self.missed:.0%} of the true labels are missed and not flagged."
         return text
 
@@ -102,8 +102,8 @@ def outlook_of(share: float, rows: ScoredRows, target: Target, decode: Callable[
     cuts = Cuts(of_given, of_withheld, of_row)
     flags = cuts.flags(sure, withheld)
     n_true = (known & ~target.are_withheld(rows.targets, rows.targets)).sum()
-    missed = (known & withheld & ~right & ~flags).sum() / max(n_true, 1)
-    return Outlook(cuts, max(most, most_withheld), float(flags[known].mean()), float(missed))
+    missed = (known & withheld & ~right & ~flags).sum() / max(n_true, 1) if withheld.any() else None
+    return Outlook(cuts, max(most, most_withheld), float(flags[known].mean()), missed)
 
 # %% ../../nbs/predict/03_review.ipynb #9d332138
 class Review:
