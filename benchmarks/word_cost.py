@@ -1,4 +1,4 @@
-"""The time that the word scorer adds to a fit and to a prediction, with MiniLM on cuad."""
+"""The time that the other scorers and the folds add to a fit and to a prediction, with MiniLM on cuad."""
 
 import argparse
 from collections import Counter
@@ -8,7 +8,7 @@ from typing import Any
 
 from accuracy import RECIPES, learner_for, read, remember_vectors, stored_vectors
 
-from longdoc_fastai.learner import fitting, tuning
+from longdoc_fastai.learner import recording, tuning
 from longdoc_fastai.scoring.blend import Blend
 
 seconds: Counter[str] = Counter()
@@ -31,7 +31,7 @@ if __name__ == "__main__":
     parser.add_argument("--vectors", type=Path, help="as for accuracy.py")
     options, recipe = parser.parse_args(), RECIPES["cuad-minilm"]
     learn = learner_for(options.folder, df := read(options.folder, recipe, 0), recipe)
-    for owner, name in (fitting, "fit_blend"), (tuning, "held_out_scores"), (Blend, "offsets"), (learn, "predict_df"):
+    for owner, name in (recording, "fit_blend"), (tuning, "held_out_scores"), (Blend, "offsets"), (learn, "predict_df"):
         time_calls(owner, name)
     with stored_vectors(options.vectors, recipe.arch) as known, learn.no_bar(), learn.no_logging():
         remember_vectors(learn, known)

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from helpers import make_quick_learner, words
 from processes import run_ranks
 from scipy.stats import binom
@@ -13,7 +14,7 @@ from targets import noisy_df
 from test_cli import longdoc
 from test_groups import edited
 
-from longdoc_fastai import Predictor, continue_longdoc, load_longdoc
+from longdoc_fastai import Predictor, ResumeCallback, continue_longdoc, load_longdoc
 from longdoc_fastai.evaluate.scores import Scores
 from longdoc_fastai.targets.kinds import OneLabel
 
@@ -134,6 +135,30 @@ def test_after_a_plain_fit_the_words_dispute_the_training_labels(arch):
     learn = make_quick_learner(arch, df.assign(is_valid=False))
     learn.fit(1)
     assert learn.doubtful_labels().index[:4].isin(wrong).sum() >= 3
+
+
+def test_a_checkpoint_of_version_2_resumes_though_some_of_its_validation_rows_are_left_out_now(arch):
+    df = noisy_df(80)
+    df.loc[62, "text"] = df.text[0]
+
+    def run():
+        learn = make_quick_learner(arch, df, {"bs": 30})
+        learn.fine_tune(1, freeze_epochs=1, cbs=ResumeCallback())
+        return learn.evaluate().outputs
+
+    expected, checkpoint = run(), torch.load("models/resume.ckpt")
+    (scores,) = [part["scores"] for part in values_in(checkpoint) if "scores" in part]
+    scores["checked"] = torch.cat([scores["checked"][:2], torch.zeros(1, 3), scores["checked"][2:]])
+    del scores["version"]
+    torch.save(checkpoint | {"checkpoint_version": 2}, "models/resume.ckpt")
+    assert len(expected) == 19 and np.allclose(run(), expected, atol=1e-5)
+
+
+def values_in(nested):
+    for value in nested.values():
+        if isinstance(value, dict):
+            yield value
+            yield from values_in(value)
 
 
 def figures_of(arch, bs):

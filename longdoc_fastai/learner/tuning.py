@@ -75,7 +75,7 @@ class WarmingLearner(BlendingLearner):
     def set_task_state(self, state: Mapping[str, Any]) -> None:
         self.model.token_budget = state["token_budget"]
         if self._run:
-            self._run.first_phase.set_state(state.get("first_phase"))
+            self._run.first_phase.set_state(state.get("first_phase"), self._run.corpus)
 
     def _warm_up_head(self, run: _Run) -> None:
         model, head, corpus = self.model, traits_of(self.model.head), run.corpus

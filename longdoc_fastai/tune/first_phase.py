@@ -11,11 +11,12 @@ from collections.abc import Callable, Mapping
 from tempfile import TemporaryFile
 from typing import IO, Any
 
+import pandas as pd
 import torch
 from fastai.callback.core import Callback
 from torch import Tensor
 
-from ..corpus.documents import Corpus
+from ..corpus.documents import MOST_CHECKED, Corpus, sample_rows
 from ..scoring.weights import calibrated_loss
 from ..targets.likelihood import Likelihood
 
@@ -64,13 +65,17 @@ class FirstPhase:
         return torch.load(self._weights, map_location="cpu", weights_only=True)
 
     def state(self) -> dict[str, Any]:
-        scores = {"checked": self.checked, "held_out": self.held_out, "threshold": self.threshold}
+        scores = {"checked": self.checked, "held_out": self.held_out, "threshold": self.threshold, "version": 3}
         return {"scores": scores, "weights": self.weights()}
 
-    def set_state(self, state: Mapping[str, Any] | None) -> None:
+    def set_state(self, state: Mapping[str, Any] | None, corpus: Corpus) -> None:
         scores = state["scores"] if state else {}
         self.checked, self.held_out, self.threshold = map(scores.get, ("checked", "held_out", "threshold"))
         self.keep_weights(state["weights"] if state else None)
+        if self.checked is not None and "version" not in scores and len(corpus.valid):
+            # Earlier checkpoints have scores for the validation rows that are left out now, too.
+            places = pd.Index(sample_rows(len(corpus.valid), MOST_CHECKED)).get_indexer(corpus.checked_rows)
+            self.checked = self.checked[places] if corpus.has_validation and (places >= 0).all() else None
 
 # %% ../../nbs/tune/05_first_phase.ipynb #aa07c657
 class AfterTraining(Callback):
