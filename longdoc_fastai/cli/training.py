@@ -90,8 +90,9 @@ def _report_file(out: Path) -> Path:
     )
 
 
-def _is_our_checkpoint(file: Path) -> bool:
-    return bool(re.fullmatch(r"resume|fold-\d+", file.stem))
+def _has_earlier_checkpoint(out: Path) -> bool:
+    ours = (file for file in out.glob("*.ckpt") if re.fullmatch(r"resume|fold-\d+", file.stem))
+    return any(checkpoint_version(file) < 3 for file in ours)
 
 
 def _folds_for_few(corpus: Corpus) -> int:
@@ -116,6 +117,15 @@ def _evaluation(learn: LongDocLearner, by_folds: Evaluation | None) -> Evaluatio
     return replace(evaluation, notes=by_folds.notes) if by_folds else evaluation
 
 
+def _write_report(evaluation: Evaluation | None, file: Path) -> None:
+    file.unlink(missing_ok=True)  # it was an earlier model's
+    if evaluation:
+        evaluation.save(file, with_names=False)
+        print(f"The report is {file}.\n\n{evaluation!r}")
+    else:
+        print("There is no report, because too few labelled documents are new to the model.")
+
+# %% ../../nbs/cli/05_training.ipynb #78e6d490
 def train(
     source: Path,
     out: Path,
@@ -137,10 +147,12 @@ def train(
     report = _report_file(out)
     check_replaceable(report, overwrite)
     run = _Run(out, epochs, lr, freeze_epochs, checkpoint_every, split_docs, keep_last, patience, keep_best)
-    is_earlier_run = any(checkpoint_version(file) < 3 for file in out.glob("*.ckpt") if _is_our_checkpoint(file))
-    recipe = recipe_for(source, **{"seed": 0} | options if is_earlier_run else options)  # as that release split it
     needs_runs = run.trains_encoder or options.get("chunk_pool") == "lstm"
-    learns_from_all = not (is_earlier_run or patience or keep_best) and recipe.learn_from_all_if_few(needs_runs)
+    if _has_earlier_checkpoint(out):  # which goes on with the split that its release drew
+        recipe, learns_from_all = recipe_for(source, **{"seed": 0} | options), False
+    else:
+        recipe = recipe_for(source, **options)
+        learns_from_all = not (patience or keep_best) and recipe.learn_from_all_if_few(needs_runs)
     if not overwrite:
         corpus = corpus_of(recipe.dls)
         goes_on_in_place = recipe.start is not None and recipe.start.resolve() == out.resolve()
@@ -183,9 +195,4 @@ def train(
             one.clean_up()
         print(f"Saved the model in {out}.")
         check_replaceable(report, overwrite)
-        report.unlink(missing_ok=True)  # it was an earlier model's
-        if evaluation:
-            evaluation.save(report, with_names=False)
-            print(f"The report is {report}.\n\n{evaluation!r}")
-        else:
-            print("There is no report, because too few labelled documents are new to the model.")
+        _write_report(evaluation, report)
