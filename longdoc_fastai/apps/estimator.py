@@ -110,7 +110,8 @@ class LongDocClassifier(ClassifierMixin, BaseEstimator):
 
     def _run(self, X: Any) -> tuple[np.ndarray, np.ndarray]:
         check_is_fitted(self, "learner_")
-        check_documents(items := pd.Series(self._texts(X), dtype=object), self.learner_.chunker.max_chars)
+        items = pd.Series(self._texts(X), dtype=object)
+        check_documents(items, self.learner_.chunker.max_chars)
         pipeline = self.learner_.predictor.pipeline
         return pipeline.run(pipeline.read_all(items, items))[:2]
 
@@ -129,7 +130,8 @@ class LongDocClassifier(ClassifierMixin, BaseEstimator):
         state = dict(super().__getstate__())
         if "learner_" in state:
             with TemporaryDirectory() as folder:
-                self.learner_.export(file := Path(folder, "export.pkl"))
+                file = Path(folder, "export.pkl")
+                self.learner_.export(file)
                 state["learner_"] = file.read_bytes()
         return state
 

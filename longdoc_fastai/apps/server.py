@@ -69,7 +69,8 @@ class _Gate:
                 message = await asyncio.wait_for(receive(), check_time())
             except (TimeoutError, OutOfTime):
                 raise HTTPException(408, f"The upload took more than {self.limits.timeout:g} s.") from None
-            if (size := size + len(message.get("body", b""))) > self.limits.max_bytes:
+            size += len(message.get("body", b""))
+            if size > self.limits.max_bytes:
                 raise HTTPException(413, self.too_large)
             if not message.get("more_body"):
                 watchers.append(asyncio.create_task(stop_when_the_client_leaves()))
@@ -151,7 +152,8 @@ def _on_disk(files: list[UploadFile]) -> Iterator[list[Path]]:
         paths = []
         for number, file in enumerate(files):
             name = re.sub(r"[^\w.~$ -]", "_", file.filename or "", flags=re.ASCII)[-100:].strip(". ") or "upload"
-            (path := Path(folder, str(number), name)).parent.mkdir()
+            path = Path(folder, str(number), name)
+            path.parent.mkdir()
             with path.open("wb") as copy:
                 copyfileobj(file.file, copy)
             paths.append(path)
@@ -166,7 +168,8 @@ def make_app(predictor: Predictor, limits: Limits, hosts: Collection[str] = ()) 
 
     @app.exception_handler(400)
     async def name_the_encoding(request: Request, error: Any) -> Response:
-        if isinstance(cause := error.__cause__, UnicodeDecodeError):
+        cause = error.__cause__
+        if isinstance(cause, UnicodeDecodeError):
             return _json({"detail": f"The JSON is not UTF-8, from byte {cause.start:,} on. Send it in UTF-8."}, 422)
         return _json({"detail": error.detail}, 400)
 

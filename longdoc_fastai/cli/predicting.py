@@ -190,7 +190,8 @@ def predict(
     **options: Any,
 ) -> None:
     "Write a row for each document in `source` to the file `out`, or as CSV to a stream."
-    if (top := top or (1 if evidence or nearest else None)) and not isinstance(out, Path):
+    top = top or (1 if evidence or nearest else None)
+    if top and not isinstance(out, Path):
         raise ValueError("The passages are a second table. Give --out a file, such as answers.xlsx.")
     if isinstance(out, Path):
         check_output(out, source, overwrite)

@@ -113,7 +113,8 @@ def columns_of(rows: TfmdLists) -> list[Any]:
 
 def column_of(rows: TfmdLists) -> str:
     "Words for the column that `rows` reads, to go into an error message."
-    return f" of column {', '.join(map(repr, columns))}" if (columns := columns_of(rows)) else ""
+    columns = columns_of(rows)
+    return f" of column {', '.join(map(repr, columns))}" if columns else ""
 
 # %% ../../nbs/data/01_block.ipynb #16d73d04
 #: What `keep="random"` draws from. A loader sets it for each item, so that the draw is the same in any process.

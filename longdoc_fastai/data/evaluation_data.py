@@ -34,7 +34,8 @@ def _frame(data: Any, target: Target, max_chars: int, text_col: Any, options: di
     form, reading = ({name: options[name] for name in names if name in options} for names in (FORM_OPTIONS, _READING))
     like = {"y_block": block_of(target), "label_delim": target.label_delim, "absent": target.absent}
     like |= {"text_col": text_col, "label_col": options["label_col"], "max_chars": max_chars}
-    if (folder := options.get("folder")) is not None:
+    folder = options.get("folder")
+    if folder is not None:
         return with_texts_from(data, Path(folder).expanduser(), options.get("file_col", "file"), like, form, **reading)
     if not isinstance(data, str | Path):
         return as_frame(data)

@@ -90,7 +90,8 @@ def with_texts_from(
     df = df.iloc[list(found)].set_axis(pd.Index([name for name, _ in found.values()], dtype=object))
     labels = df[[find_column(df, column, "label_col") for column in label_columns(options)]].map(str).map(loose_form)
     different = labels.assign(**{"longdoc file": df.index}).drop_duplicates().index
-    if len(repeated := different[different.duplicated()].unique()):
+    repeated = different[different.duplicated()].unique()
+    if len(repeated):
         raise ValueError(
             f"{len(repeated):,} file(s) have several rows with different labels, such as {repeated[0]!r}. Give each "
             "file one row. For several labels, put them in one cell, and name their label_delim (--label-delim)."

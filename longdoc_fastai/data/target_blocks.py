@@ -192,7 +192,8 @@ class TableTarget(NamedTuple):
 
 def _questions_target(df: pd.DataFrame, columns: list[Hashable], block: Any, absent: Any, where: Any) -> TableTarget:
     read, choices = label_reader(Questions, columns, None), block.type_tfms[0].choices
-    Questions.check_values(values := list(map(read, records_of(df, columns))), *where)
+    values = list(map(read, records_of(df, columns)))
+    Questions.check_values(values, *where)
     given = [answer for some in choices for answer in some]
     read.tidy = spellings = AnswerSpellings([answer for row in values for answer in row], given)
     values = spellings(values)

@@ -194,7 +194,8 @@ def check_same_weights(model: nn.Module, ranks: Ranks) -> None:
         own = parameter.detach().clone()
         copy_from_first([parameter])
         has_drifted |= ~own.isclose(parameter.detach(), rtol=1e-5, atol=1e-7, equal_nan=True).all()
-    if any(drifts := ranks.meet("compare their weights", bool(has_drifted))):
+    drifts = ranks.meet("compare their weights", bool(has_drifted))
+    if any(drifts):
         raise RuntimeError(
             f"The weights of rank {drifts.index(True)} have drifted from those of rank 0. Something changed them, or "
             "skipped a step, on one rank only: a callback or a script must do the same on every rank."

@@ -139,7 +139,8 @@ class StayInStep(Callback):
     order = 10_000
 
     def _meet(self, work: str) -> None:
-        if isinstance(dl := self.learn.dl, ShardedDL):
+        dl = self.learn.dl
+        if isinstance(dl, ShardedDL):
             dl.ranks.meet(f"{work} batch {self.learn.iter}")
 
     def before_batch(self) -> None:
@@ -162,7 +163,8 @@ class GlobalBatch(Callback):
         return dl if isinstance(dl, ShardedDL) and dl.n_shares > 1 else None
 
     def after_pred(self) -> None:
-        if (dl := self.shard) is None:
+        dl = self.shard
+        if dl is None:
             return
         learn, row_weight = self.learn, dl.n_real / dl.step.deal.n_rows * dl.ranks.world
         if learn.training and isinstance(getattr(learn, "rnn", None), RNNCallback):
@@ -174,7 +176,8 @@ class GlobalBatch(Callback):
             return
         shapes: list[torch.Size] = []
         apply(lambda rows: shapes.append(rows.shape) if isinstance(rows, Tensor) else None, (learn.pred, learn.yb))
-        if len(set(found := dl.ranks.meet("gather scores", tuple(shapes)))) > 1:
+        found = dl.ranks.meet("gather scores", tuple(shapes))
+        if len(set(found)) > 1:
             raise ValueError(f"The ranks' scores and targets differ in shape: {found}. Pad them to a fixed length.")
         learn.pred, learn.yb = _gather(learn.pred, dl), _gather(learn.yb, dl)
         for mix in learn.cbs:
@@ -191,9 +194,11 @@ class GlobalBatch(Callback):
             learn.pred = learn.pred[own]
 
     def after_loss(self) -> None:
-        if (dl := self.shard) is None or not dl.has_streams or not self.learn.yb:
+        dl = self.shard
+        if dl is None or not dl.has_streams or not self.learn.yb:
             return
-        if (loss := self.learn.loss).ndim == 0:
+        loss = self.learn.loss
+        if loss.ndim == 0:
             dl.ranks.meet("add up their losses")
             self.learn.loss = dl.ranks.total(loss * self.loss_share if self.loss_share else torch.zeros_like(loss))
         if self.learn.training:  # `GradientAccumulation` counts the targets

@@ -155,7 +155,8 @@ class Evaluation:
     def summary(self) -> pd.Series:
         "The usual metrics of the target."
         found = self._figures.summary()
-        if (bins := self.calibration) is not None:
+        bins = self.calibration
+        if bins is not None:
             found["calibration_error"] = np.average(abs(bins.right - bins.confidence), weights=bins.answers)
         return found
 

@@ -47,7 +47,8 @@ def _plain_text(path: Path, encoding: str | None, max_chars: int) -> str:
     blocks, lines, size = [], [], 0
     for line in read_lines(path, encoding, max_chars):
         lines.append(line)
-        if (size := size + len(line)) > max_chars:
+        size += len(line)
+        if size > max_chars:
             raise too_long(str(path), max_chars)
         if len(lines) == 10_000:  # a short line takes many times its size
             blocks.append("".join(lines))
@@ -56,7 +57,8 @@ def _plain_text(path: Path, encoding: str | None, max_chars: int) -> str:
 
 
 def _unpacked(stream: gzip.GzipFile, path: Path, max_chars: int) -> io.BytesIO:
-    content = stream.read(most := most_bytes(max_chars) + 2**25)
+    most = most_bytes(max_chars) + 2**25
+    content = stream.read(most)
     if len(content) == most:
         raise too_long(f"What {path} unpacks to", max_chars)
     return io.BytesIO(content)
@@ -77,7 +79,8 @@ def read_document(
         with open_bytes(path) as stream:
             _check_kind(path, stream.read(1024))
             stream.seek(0)
-            if (suffix := suffix_of(path)) in (".pdf", ".docx"):
+            suffix = suffix_of(path)
+            if suffix in (".pdf", ".docx"):
                 source = _unpacked(stream, path, max_chars) if isinstance(stream, gzip.GzipFile) else stream
                 return (pdf_text if suffix == ".pdf" else word_text)(source, path, max_chars, allow_scans)
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:

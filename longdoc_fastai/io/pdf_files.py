@@ -42,11 +42,14 @@ def _read_pages(pdf: Any, path: Path, max_chars: int, allow_scans: bool) -> list
     scans, stamped, size = [], [], 0
     for number, page in enumerate(pdf, start=1):
         with closing(page), closing(page.get_textpage()) as letters:
-            if (size := size + letters.count_chars()) > max_chars:
+            size += letters.count_chars()
+            if size > max_chars:
                 raise too_long(str(path), max_chars)
             # U+FFFE is a hyphen at the end of a line.
-            texts.append(text := re.sub(r"\r\n?|\f", "\n", letters.get_text_range()).replace("\ufffe", "-"))
-            if (n_letters := len("".join(text.split()))) < 100:
+            text = re.sub(r"\r\n?|\f", "\n", letters.get_text_range()).replace("\ufffe", "-")
+            texts.append(text)
+            n_letters = len("".join(text.split()))
+            if n_letters < 100:
                 share = _share_of_pictures(page)
                 if not n_letters and share > 0.25:
                     scans.append(number)

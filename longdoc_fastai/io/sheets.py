@@ -43,7 +43,8 @@ def _cell(sheet: Any, value: Any, is_share: bool = False) -> Any:
             cell.number_format = '"TRUE";"TRUE";"FALSE"'  # or LibreOffice shows 1 and 0
         cell.alignment = _CENTRED
         return cell
-    if len(text := stored_text(str(value))) > MOST_CHARS:
+    text = stored_text(str(value))
+    if len(text) > MOST_CHARS:
         raise ValueError(f"A cell of a workbook cannot hold the {len(text):,} characters of {text[:30]!r}. Write CSV.")
     cell = WriteOnlyCell(sheet, text)
     cell.data_type, cell.alignment = "s", _WRAPPED

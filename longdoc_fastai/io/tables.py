@@ -55,7 +55,8 @@ def _json_records(table: Table) -> Iterator[tuple[int, Any]]:
             size, parts = 0, []
             for part in chain([line], (later for _, later in filled)):
                 parts.append(part)
-                if (size := size + len(part)) > most_bytes(table.max_chars):
+                size += len(part)
+                if size > most_bytes(table.max_chars):
                     raise too_long(f"The JSON in {table.path}, which is read whole,", table.max_chars)
             whole = _parse_json("".join(parts), str(table.path))
         if isinstance(whole, dict) and whole and all(isinstance(column, dict) for column in whole.values()):
@@ -71,7 +72,8 @@ def _json_rows(table: Table) -> Rows:
         if not isinstance(record, dict):
             raise ValueError(f"The JSON in {where} is a {type(record).__name__}, not a record. {_JSON_REMEDY}")
         if list(record) != keys:
-            names = column_names(keys := list(record), table, where)
+            keys = list(record)
+            names = column_names(keys, table, where)
             missing = sorted(set(wanted) - set(names))
             table = replace(table, columns=(), optional=[*table.names, *table.optional])
         incomplete += [(number, name) for name in missing[:1]]
@@ -132,7 +134,9 @@ def dataset_frame(dataset: Any) -> pd.DataFrame:
     "A HuggingFace `Dataset` as a DataFrame, which shares its texts."
     df = dataset.to_pandas()
     for column, feature in (dataset.features.to_dict() if hasattr(dataset, "features") else {}).items():
-        if (named := _with_class_names(cells := df[column], feature)) is not cells:
+        cells = df[column]
+        named = _with_class_names(cells, feature)
+        if named is not cells:
             df[column] = pd.Series(named, df.index)
     return df
 
@@ -233,7 +237,8 @@ def read_documents(table: Table) -> Iterator[tuple[int, str, dict[Hashable, Any]
     empty, full, column, longest = [], [], None, 0
     for number, row in read_rows(table):
         column = column_in(row, table.columns[0], table) if column is None else column
-        if is_list(cell := row.get(column)) or isinstance(cell, dict | bytes):
+        cell = row.get(column)
+        if is_list(cell) or isinstance(cell, dict | bytes):
             raise ValueError(
                 f"The text in {name_rows([number])} of {table.path} is a {type(cell).__name__}. Make it a string."
             )

@@ -84,7 +84,8 @@ def _next_section_starts_a_page(paragraph: Any) -> bool:
 def _read(document: Any) -> str:
     parts: dict[str, list[Any]] = {"footnotes": [], "endnotes": [], "header": [], "footer": []}
     for link in document.part.rels.values():
-        if (kind := link.reltype.rpartition("/")[2]) in parts and not link.is_external:
+        kind = link.reltype.rpartition("/")[2]
+        if kind in parts and not link.is_external:
             parts[kind].append(parse_xml(link.target_part.blob))
     notes = {
         (kind, note.get(f"{_W}id")): note
@@ -108,7 +109,8 @@ def word_text(source: Any, path: Path, max_chars: int, allow_scans: bool = False
     if size > most_bytes(max_chars) + 2**25:
         raise too_long(f"{path} unpacks to {size / 2**20:,.0f} MB, and", max_chars)
     with opening(path, "Word"):
-        text = _read(document := docx.Document(source))
+        document = docx.Document(source)
+        text = _read(document)
     if len(text) > max_chars:
         raise too_long(str(path), max_chars)
     if not text.strip():

@@ -81,7 +81,8 @@ def _filled(rows: Iterable[Sequence[Any]]) -> dict[int, dict[int, Any]]:
 
 def _add_from_xml(sheet: _Sheet, file: Any) -> None:
     for _, element in iterparse(file):
-        if (tag := element.tag.rpartition("}")[2]) == "mergeCell":
+        tag = element.tag.rpartition("}")[2]
+        if tag == "mergeCell":
             sheet.merged.append(cast(Any, range_boundaries(element.attrib["ref"])))
         elif tag == "c" and element.find("{*}f") is not None and "r" in element.attrib:
             if not element.findtext("{*}v") and element.get("t") != "str":
@@ -142,7 +143,8 @@ def _check_cells(row: dict[Hashable, Any], where: str, table: Table) -> None:
     names = list(row)
     wanted = [names[c] if isinstance(c, int) and -len(names) <= c < len(names) else c for c in table.columns]
     for place, name in enumerate(wanted):
-        if (cell := row.get(name)) == _NOT_CALCULATED:
+        cell = row.get(name)
+        if cell == _NOT_CALCULATED:
             raise ValueError(
                 f"Column {name!r} has a formula with no stored value in {where}. Open the file in a spreadsheet "
                 "program and save it, so that it is calculated."
@@ -166,7 +168,8 @@ def workbook_rows(table: Table) -> Iterator[tuple[int, dict[Hashable, Any]]]:
     if is_huge:
         raise too_long(f"A cell of {table.path}", table.max_chars)
     tops = {name: _top_rows(sheet, _columns(sheet)) for name, sheet in sheets.items()}
-    sheet = sheets[name := _choose_sheet(tops, table)]
+    name = _choose_sheet(tops, table)
+    sheet = sheets[name]
     columns, place = _columns(sheet), -1 if table.header is None else find_header(tops[name], table)
     header = list(range(len(columns))) if place < 0 else tops[name][place]
     names = column_names(header, table, f"sheet {name!r} of {table.path}")

@@ -98,7 +98,8 @@ def write_parquet(tables: Iterable[pd.DataFrame], file: BinaryIO, examples: Mapp
     import pyarrow as pa  # here, so that an exported model needs it only for Parquet
     import pyarrow.parquet as pq
 
-    first = next(tables := iter(tables))
+    tables = iter(tables)
+    first = next(tables)
     schema = pa.schema({name: _arrow_type(pa, first[name], examples) for name in first})
     with pq.ParquetWriter(file, schema) as writer:
         for table in chain([first], tables):

@@ -44,7 +44,8 @@ class TokenMetric(Metric):
 
     def accumulate(self, learn: Learner) -> None:
         targets = learn.to_detach(learn.y)  # of all ranks
-        self.count += (count := int((targets != IGNORED).sum()))
+        count = int((targets != IGNORED).sum())
+        self.count += count
         if self.name in ("loss", "perplexity"):
             self.total += learn.loss.mean().item() * count
         else:

@@ -107,7 +107,8 @@ def named_pooling(chunker: EncoderChunker, arch: Any, config: PreTrainedConfig) 
     # The space at its end belongs to the first token of the text.
     text = _prompt_in(_read(*source, "config_sentence_transformers.json")).removesuffix(" ")
     ids, position = chunker.tokenizer.encode(text)[0].tolist(), len(chunker.tokenizer.prefix)
-    if (limit := length_limit(config)) and chunker.chunk_len + len(ids) > limit:
+    limit = length_limit(config)
+    if limit and chunker.chunk_len + len(ids) > limit:
         raise ValueError(f"The prompt {text!r} needs room in each chunk. Use chunk_len={limit - len(ids)} or less.")
     is_left_out = ids and pool in ("mean", "max") and not pooling.get("include_prompt", True)
     return Pooling(pool, Prompt(ids, position, position + len(ids) if is_left_out else 0), dense)

@@ -112,7 +112,8 @@ class MemoryEstimate:
         n_chunks = 1
         while True:
             step = max(2 ** n_chunks.bit_length() // 8, 1) if self.on_gpu else n_chunks
-            if (larger := (n_chunks + step) * self.chunk_len) > most or self.peak(larger) > limit:
+            larger = (n_chunks + step) * self.chunk_len
+            if larger > most or self.peak(larger) > limit:
                 return n_chunks * self.chunk_len
             n_chunks += step
 

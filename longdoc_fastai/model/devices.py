@@ -57,7 +57,8 @@ def container_headroom(root: Path = Path("/")) -> Iterator[int]:
         if controller not in _CGROUP_FILES:
             continue
         limit, usage, prefix = _CGROUP_FILES[controller]
-        for group in (own := Path(path.lstrip("/")), *own.parents):
+        own = Path(path.lstrip("/"))
+        for group in (own, *own.parents):
             folder = root / "sys/fs/cgroup" / controller / group
             with suppress(OSError, ValueError):  # no such group in this container, or a limit of "max"
                 stats = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
@@ -103,12 +104,14 @@ def free_bytes(device: torch.device) -> int:
 
 def used_bytes(device: torch.device) -> int:
     "What PyTorch holds on a GPU, or the resident memory of this process."
-    return gpu.memory_reserved(device) if (gpu := gpu_module(device)) else psutil.Process().memory_info().rss
+    gpu = gpu_module(device)
+    return gpu.memory_reserved(device) if gpu else psutil.Process().memory_info().rss
 
 
 def device_name(device: torch.device) -> str:
     "The model of a GPU, or the kind of a CPU."
-    return gpu.get_device_name(device) if (gpu := gpu_module(device)) else f"{device.type} ({platform.machine()})"
+    gpu = gpu_module(device)
+    return gpu.get_device_name(device) if gpu else f"{device.type} ({platform.machine()})"
 
 # %% ../../nbs/model/00_devices.ipynb #b6b8ba0b
 class PeakMemory:

@@ -57,7 +57,8 @@ def load_config(arch: str | Path, revision: str | None = None) -> PreTrainedConf
         raise ValueError(
             f"arch {str(arch)!r} ({config.model_type}) is {fault}. Choose a text encoder, such as {DEFAULT_ARCH!r}."
         )
-    if (named := take_attention_setting(config)) not in (None, "eager", "sdpa"):
+    named = take_attention_setting(config)
+    if named not in (None, "eager", "sdpa"):
         warnings.warn(
             f"The config.json of {str(arch)!r} asks for the attention {named!r}, which could fetch code, and is "
             f"ignored. To use it, pass config={{'attn_implementation': {named!r}}} to longdoc_learner.",
@@ -154,7 +155,8 @@ class EncoderChunker(Chunker):
                 "Pass a model of your own to the learner, as longdoc_learner(dls, arch=model)."
             )
         self.arch, self.revision = str(Path(arch).resolve() if Path(arch).is_dir() else arch), revision
-        limit = length_limit(config := load_config(self.arch, revision))
+        config = load_config(self.arch, revision)
+        limit = length_limit(config)
         if chunk_len is None:
             chunk_len = max(min(128, limit), limit // 4) if limit else 128
             chunk_len = min(chunk_len, 256) if is_decoder(config) else chunk_len  # their limits are vast
@@ -177,7 +179,8 @@ class EncoderChunker(Chunker):
 
 
 def _check_embeddings(tokenizer: DocumentTokenizer, n_embeddings: int) -> None:
-    if (n_tokens := tokenizer.n_ids_beyond(n_embeddings)) is not None:
+    n_tokens = tokenizer.n_ids_beyond(n_embeddings)
+    if n_tokens is not None:
         raise ValueError(
             f"The tokenizer has {n_tokens:,} tokens, but the encoder has embeddings for {n_embeddings:,}. Call "
             "`model.resize_token_embeddings(len(tokenizer))`, and save both in one folder."
@@ -266,7 +269,8 @@ def _check_reads_chunks(config: PreTrainedConfig, chunker: EncoderChunker) -> No
     if fault := _why_unfit(config):
         raise ValueError(f"The model ({config.model_type}) is {fault}. Choose a text encoder.")
     _check_embeddings(chunker.tokenizer, config.vocab_size)
-    if config.vocab_size > (n_tokens := len(chunker.tokenizer.vocabulary())) + 1024:  # some round their table up
+    n_tokens = len(chunker.tokenizer.vocabulary())
+    if config.vocab_size > n_tokens + 1024:  # some round their table up
         raise ValueError(
             f"The model has {config.vocab_size:,} tokens and the data's tokenizer {n_tokens:,}, so they don't belong "
             "together. Build the data with the model's own arch."
@@ -346,7 +350,8 @@ def _parameters_feeding(layer: nn.Module, encoder: PreTrainedModel) -> set[torch
     states = outputs[-1] if isinstance(outputs[-1], torch.Tensor) else outputs[-1][0]
     waiting, seen = [states.grad_fn], set()
     while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
+        node = waiting.pop()
+        if node is not None and node not in seen:
             seen.add(node)
             waiting += [earlier for earlier, _ in node.next_functions]
     return {node.variable for node in seen if hasattr(node, "variable")}

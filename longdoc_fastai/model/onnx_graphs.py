@@ -103,7 +103,8 @@ def quantize(file: Path) -> None:
     onnx, quantization = import_extra("onnx", "onnx"), import_extra("onnxruntime.quantization", "onnx")
     graph = onnx.load(file)
     del graph.graph.value_info[:]  # the quantizer's own shapes would conflict with these
-    is_large = (weights := file.with_name(f"{file.name}.data")).exists()
+    weights = file.with_name(f"{file.name}.data")
+    is_large = weights.exists()
     weights.unlink(missing_ok=True)
     with _quietly():
         options = {"per_channel": True, "reduce_range": True, "use_external_data_format": is_large}

@@ -73,7 +73,8 @@ class VectorCache:
         "`encode(chunks)`, computing only the vectors that are not known. `weights` are all that `encode` uses."
         if not len(chunks) or (self._added is None and not self.vectors):
             return encode(chunks)
-        self._drop_if_stale(weights, device := weights[0].device)
+        device = weights[0].device
+        self._drop_if_stale(weights, device)
         keys = list(map(chunk_key, chunks.cpu().numpy()))
         rows = {key: row for row, key in enumerate(keys) if key not in self.vectors}
         new = dict(zip(rows, encode(chunks[list(rows.values())]).cpu().numpy(), strict=True)) if rows else {}

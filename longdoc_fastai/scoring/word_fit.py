@@ -175,7 +175,8 @@ class _Problem(NamedTuple):
             total = float(weights.grad.flatten() @ weights.flatten()) / 2
             for batch in self.batches.holding(is_taught):
                 rows = (_product(batch.matrix, weights) + bias * _BIAS_SCALE).requires_grad_()
-                (gradient,) = torch.autograd.grad(loss := self._loss(batch, rows, is_taught), rows)
+                loss = self._loss(batch, rows, is_taught)
+                (gradient,) = torch.autograd.grad(loss, rows)
                 weights.grad += _product(batch.transposed, gradient.contiguous())
                 bias.grad += gradient.sum(dim=0) * _BIAS_SCALE
                 total += loss.item()

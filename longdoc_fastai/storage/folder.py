@@ -123,7 +123,8 @@ def write_folder(
 ) -> None:
     "Make some files and their settings the content of `folder`."
     _check_is_no_file(folder)
-    (writing := folder / f"{_WRITING}-{uuid4().hex}").mkdir(parents=True)
+    writing = folder / f"{_WRITING}-{uuid4().hex}"
+    writing.mkdir(parents=True)
     try:
         _remove_abandoned(folder)
         settings = _naming_os_errors(write_files, writing)

@@ -101,7 +101,8 @@ def migrated_learner(state: dict[str, Any]) -> dict[str, Any]:
 
     state = dict(state)
     facts = {"arch": state.pop("saved_arch", None), "split": state.pop("saved_split", None)}
-    if len(keys := state.pop("earlier_keys", ())):
+    keys = state.pop("earlier_keys", ())
+    if len(keys):
         facts["training_keys"] = keys
     for name in ("origin", "first_phase"):
         state.pop(name, None)

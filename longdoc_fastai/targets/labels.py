@@ -114,7 +114,8 @@ def parsed_list(cell: Any, bare: bool = False) -> Any:
         if text[0] == "[":
             return json.loads(text)
     with suppress(ValueError, SyntaxError):
-        if not _ITEM.sub("", inside := text[1:-1].strip()):
+        inside = text[1:-1].strip()
+        if not _ITEM.sub("", inside):
             return [_WORDS[x.lower()] if x.lower() in _WORDS else literal_eval(x) for x in _ITEM.findall(inside)]
     return [label.strip() for label in text[1:-1].split(",")] if bare and text[0] == "[" else cell
 

@@ -18,7 +18,8 @@ _FALLBACKS = [re.compile(pattern) for pattern in (r"[.!?…;:](?=\s)", r"[\n\f]"
 
 
 def _is_numbering(piece: str) -> bool:
-    return len(piece := piece.strip()) < 12 and bool(re.fullmatch(r"(\(?(\d+|[a-z]|[ivx]+)[.)]\s*)+", piece, re.I))
+    piece = piece.strip()
+    return len(piece) < 12 and bool(re.fullmatch(r"(\(?(\d+|[a-z]|[ivx]+)[.)]\s*)+", piece, re.I))
 
 
 def sentences_around(text: str, start: int, end: int) -> list[tuple[int, int]]:

@@ -49,7 +49,8 @@ def labels_fingerprint(dl: DataLoader) -> bytes:
         return fingerprint(list(map(fingerprint, rows)))
     later, prints = rows.tfms.fs[rows.tfms.fs.index(transform) :], []
     for value in inputs_of(transform, rows):  # fastai's transforms are slow, and most labels repeat
-        if (key := fingerprint(value)) not in known:
+        key = fingerprint(value)
+        if key not in known:
             known[key] = fingerprint(compose_tfms(value, later, split_idx=rows.split_idx))
         prints.append(known[key])
     return fingerprint(prints)

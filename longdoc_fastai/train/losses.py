@@ -60,7 +60,8 @@ def with_decoding(loss: Any, like: Any) -> Any:
     "`loss` itself if it can decode, or if there is no `like` to learn that from."
     inner = getattr(loss, "func", loss)
     for name in ("weight", "pos_weight"):
-        if isinstance(weights := getattr(inner, name, None), Tensor) and weights.dtype == torch.float64:
+        weights = getattr(inner, name, None)
+        if isinstance(weights, Tensor) and weights.dtype == torch.float64:
             setattr(inner, name, weights.float())  # NumPy and scikit-learn make class weights so; scores are float32
     can_decode = hasattr(loss, "activation") and hasattr(loss, "decodes")
     return loss if can_decode or like is None else TargetLoss(loss, like)

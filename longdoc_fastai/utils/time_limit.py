@@ -43,8 +43,10 @@ def time_limit(seconds: float) -> Iterator[Deadline]:
 
 def check_time() -> float | None:
     "The seconds that are left, if there is a limit."
-    if (deadline := _deadline.get()) is None:
+    deadline = _deadline.get()
+    if deadline is None:
         return None
-    if (left := deadline.at - monotonic()) <= 0:
+    left = deadline.at - monotonic()
+    if left <= 0:
         raise OutOfTime
     return left

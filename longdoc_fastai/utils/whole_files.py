@@ -39,7 +39,8 @@ def atomic_write(path: Path, is_private: bool = False) -> Iterator[BinaryIO]:
             shutil.copymode(path, partial)
         partial.replace(path)
     except RuntimeError as error:
-        if isinstance(cause := error.__context__, OSError):  # `torch.save` hides a full disk behind an error of its own
+        cause = error.__context__
+        if isinstance(cause, OSError):  # `torch.save` hides a full disk behind an error of its own
             raise OSError(cause.errno, cause.strerror, str(path)) from error
         raise
     finally:
