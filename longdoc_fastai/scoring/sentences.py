@@ -79,7 +79,8 @@ class SentenceScorer(Scorer):
     def fit(
         cls, corpus: Corpus, likelihood: "Likelihood", shows_progress: bool
     ) -> tuple[Self | None, np.ndarray | None]:
-        if not corpus.target.labels or corpus.target.n_out > MOST_OUTPUTS:
+        has_lead = corpus.is_decided_by_passages or any(corpus.target.meanings({}))  # labels such as 1 to 4 give none
+        if not (corpus.target.labels and has_lead) or corpus.target.n_out > MOST_OUTPUTS:
             return None, None
         return _Fit(corpus, likelihood).with_trials(shows_progress)  # type: ignore[return-value]
 

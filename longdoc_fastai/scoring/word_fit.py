@@ -61,7 +61,8 @@ def _vocabulary(corpus: Corpus, n_out: int) -> tuple[np.ndarray, ...]:
             counts = window_counts(ngrams_of(rows), windows_in(rows), N_BUCKETS)
             buckets, times = np.unique(counts.indices, return_counts=True)
             in_windows[buckets] += times
-            is_wording[_with_punctuation(rows, is_punctuation)] = False
+            if corpus.train.group_names or not corpus.is_decided_by_passages:
+                is_wording[_with_punctuation(rows, is_punctuation)] = False
             seen, n_windows = np.union1d(seen, buckets), n_windows + counts.shape[0]
         in_documents[seen] += 1
     # The first token of an empty document is nobody's text, and with it no view is ever without a feature.
@@ -72,8 +73,7 @@ def _vocabulary(corpus: Corpus, n_out: int) -> tuple[np.ndarray, ...]:
     kept = np.flatnonzero(in_documents >= LEAST_DOCUMENTS).astype(np.int32)
     kept = np.sort(kept[np.argsort(-in_documents[kept], kind="stable")[: min(2**22 // n_out, 2**18)]])
     passage_idf = (1 + np.log((1 + n_windows) / (1 + in_windows[kept]))) * (in_documents[kept] >= for_passages)
-    if not corpus.is_decided_by_passages:
-        passage_idf *= is_wording[kept]
+    passage_idf *= is_wording[kept]
     whole_idf = (1 + np.log((1 + n) / (1 + in_documents[kept]))) * is_wording[kept]
     return kept, passage_idf.astype(np.float32), whole_idf.astype(np.float32)
 
