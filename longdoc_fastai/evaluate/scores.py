@@ -21,7 +21,7 @@ from ..targets.kinds import Target
 # %% ../../nbs/evaluate/01_scores.ipynb #746931fc
 #: With fewer documents that are not alike, no figure is given.
 LEAST_GROUPS = 10
-_FOR_FOLDS = 1.15
+_FOR_FOLDS = 1.4
 
 
 def _ratio(above: np.ndarray, below: np.ndarray) -> np.ndarray:
