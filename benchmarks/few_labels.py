@@ -1,4 +1,4 @@
-"""The test score, and how well the passages are found, with few labelled documents. It draws the README's curve."""
+"""The test score, and how well the passages are found, with few labelled documents. It gives the README's curve."""
 
 import argparse
 import json
