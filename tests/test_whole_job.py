@@ -32,9 +32,8 @@ def as_a_user(*arguments, exit_code=0):
 def test_the_whole_job():
     labels = write_contracts("contracts", 48)
     labels.assign(file=labels.file.str.upper().str[:4]).to_excel("labels.xlsx", index=False)
-    run = as_a_user(
-        "train", "labels.xlsx", "--folder", "contracts", "--out", "model", "--arch", TINY_BERT, "--epochs", "0"
-    )
+    options = ["--arch", TINY_BERT, "--epochs", "0", "--part-copies"]  # the made-up contracts are all much alike
+    run = as_a_user("train", "labels.xlsx", "--folder", "contracts", "--out", "model", *options)
     assert "macro_f1" in run.stderr and "Confusion matrix" in Path("model/report.html").read_text()
 
     new = write_contracts("new", 18, first=100).set_index("file")
@@ -120,7 +119,7 @@ def test_other_formats_have_the_errors_and_the_passages_too(arch, suffix):
 def test_cross_validation_scores_each_row_once_by_a_model_without_it(arch, monkeypatch):
     noisy_df(40).drop(columns="is_valid").to_csv("data.csv")
     seen, make = [], Recipe.learner
-    monkeypatch.setattr(Recipe, "learner", lambda self, dls: seen.append(dls) or make(self, dls))
+    monkeypatch.setattr(Recipe, "learner", lambda self, dls, **options: seen.append(dls) or make(self, dls))
     result = longdoc(
         "train", "data.csv", "--out", "model", *small(arch), "--epochs", 0, "--folds", 3, "--class-weights"
     )
