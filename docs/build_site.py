@@ -30,7 +30,7 @@ GUIDES = [
     "benchmarks",
 ]
 PARTS = ["utils", "text", "io", "targets", "corpus", "scoring", "storage", "predict", "model", "data", "distributed"]
-PARTS += ["train", "tune", "evaluate", "diagnose", "learner", "workflows", "apps", "cli"]
+PARTS += ["train", "tune", "evaluate", "diagnose", "learner", "workflows", "labelling", "apps", "cli"]
 
 
 def stage_page(page: Path, name: str) -> None:

@@ -36,6 +36,7 @@ _OWN_NAMES = {
     "workflows.loading": ("load_longdoc",),
     "workflows.recipes": ("continue_longdoc",),
     "workflows.cross_validation": ("evaluate_folds",),
+    "labelling.labeller": ("Labeller",),
     "apps.estimator": ("LongDocClassifier",),
 }
 

@@ -28,6 +28,7 @@ PARTS = [
     "diagnose",
     "learner",
     "workflows",
+    "labelling",
     "demo",
     "apps",
     "cli",

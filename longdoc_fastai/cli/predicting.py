@@ -6,7 +6,7 @@
 __all__ = ['predict']
 
 # %% ../../nbs/cli/03_predicting.ipynb #8c43f855
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -16,12 +16,19 @@ from typing import Any, BinaryIO
 import pandas as pd
 
 from .. import __version__
-from .answer_sheets import answers_sheet, passages_sheet
+from longdoc_fastai.cli.answer_sheets import (
+    answer_sheets,
+    in_review_order,
+    passages_sheet,
+    scores_sheet,
+    shown_documents,
+)
 from .kept_answers import KeptAnswers, item_key, keeping_answers
-from .sources import TEXT, check_output, stream_documents, table_arguments
+from .sources import TEXT, check_output, checked_answers_in, stream_documents, table_arguments
+from ..corpus.checked import CheckedAnswer
 from ..io.inputs import texts_of
 from ..io.many_documents import listed
-from ..io.sheets import write_workbook
+from ..io.sheets import Sheet, write_workbook
 from ..io.writers import plain_records, write_csv, writer_for
 from ..predict.answers import Answers, score_texts
 from ..predict.pipeline import DocumentPipeline
@@ -29,6 +36,7 @@ from ..predict.predictor import BasePredictor, Predictor
 from ..predict.review import Review
 from ..storage.config import holds_export
 from ..storage.folder import MANIFEST
+from ..targets.questionnaire import Questionnaire
 from ..text.chunks import n_characters
 from ..text.keys import text_key
 from ..utils.own_output import writing_table
@@ -69,7 +77,9 @@ class _Answering:
     def _found(self, texts: list[Any]) -> list[Any]:
         "For each text its error, or else its `row` and its `passages`."
         table, passages, errors = score_texts(self.pipeline, texts, self.review, self.top, self.nearest)
-        answers: list[dict[str, Any]] = [{"row": row, "passages": []} for row in plain_records(table)]
+        answers: list[dict[str, Any]] = [
+            {"row": row, "passages": [], "search": [self.top, self.nearest]} for row in plain_records(table)
+        ]
         for passage in passages:
             answers[passage["document"]]["passages"].append(passage)
         waiting = iter(answers)
@@ -78,6 +88,8 @@ class _Answering:
     def __call__(self, items: pd.Series, kept: KeptAnswers | None) -> Answers:
         keys = list(map(item_key, items))
         found = [None if kept is None else kept.get(key) for key in keys]
+        search = [self.top, self.nearest]  # an answer that has other passages will do only if none are wanted
+        found = [one if one and (not self.top or one["search"] == search) else None for one in found]
         missing = [place for place, one in enumerate(found) if one is None]
         texts = texts_of(items.iloc[missing], max_chars=self.pipeline.chunker.max_chars, **self.reading)
         if any(isinstance(item, Path) for item in items):
@@ -104,19 +116,20 @@ class _Answering:
 class _Job:
     "Answers groups of documents, and holds what is written only at the end."
 
-    def __init__(self, answering: _Answering, text_col: Hashable, kept: KeptAnswers | None) -> None:
-        self.answering, self.text_col, self.kept, self.top = answering, text_col, kept, answering.top
+    def __init__(self, answering: _Answering, kept: KeptAnswers | None) -> None:
+        self.answering, self.kept, self.top = answering, kept, answering.top
         self.n_done, self.n_names = 0, 0
         self.errors: list[str] = []
         self.passages: list[pd.DataFrame] = []
         self.names: list[pd.Series] = []
 
-    def tables(self, groups: Iterable[pd.DataFrame], texts: list[pd.Series] | None = None) -> Iterator[pd.DataFrame]:
+    def tables(
+        self, groups: Iterable[pd.DataFrame], all_items: list[pd.Series] | None = None
+    ) -> Iterator[pd.DataFrame]:
         reported_at = monotonic()
         for group in groups:
             group.index = pd.Index(list(range(self.n_done, self.n_done + len(group))), dtype=int)
             items, self.n_names = group.pop(TEXT), group.shape[1]
-            are_files = any(isinstance(item, Path) for item in items)
             found = self.answering(items, self.kept)
             table, names = found.with_errors(), group.iloc[:, 0] if self.n_names else group.index.to_series() + 1
             if taken := set(group) & set(table):
@@ -127,8 +140,8 @@ class _Job:
             if self.top:
                 self.passages.append(found.passages)
                 self.names.append(names)
-            if texts is not None and not are_files:
-                texts.append(items)
+            if all_items is not None:
+                all_items.append(items)
             yield pd.concat([group, table], axis=1)
             self.n_done += len(table)
             if monotonic() - reported_at > 10:
@@ -138,21 +151,25 @@ class _Job:
     def passages_in(self, order: pd.Index) -> pd.DataFrame:
         return passages_sheet(pd.concat(self.passages, ignore_index=True), pd.concat(self.names), order)
 
-    def sheets(self, groups: Iterable[pd.DataFrame]) -> dict[str, pd.DataFrame]:
-        texts: list[pd.Series] = []
-        table = pd.concat(self.tables(groups, texts))
-        column = pd.concat(texts).rename(self.text_col if isinstance(self.text_col, str) else "text") if texts else None
+    def sheets(
+        self, groups: Iterable[pd.DataFrame], asked: Questionnaire, checked: Sequence[CheckedAnswer], out: Path
+    ) -> dict[str, Sheet | pd.DataFrame]:
+        "Those of the workbook `out`, with a person's `checked` answers in their places."
+        items: list[pd.Series] = []
+        table = pd.concat(self.tables(groups, items))
         if not self.n_names:  # the rows are about to be sorted
             table.insert(0, "document", table.index + 1)
-        answers = answers_sheet(table, self.answering.pipeline.target, column)
-        return {"Answers": answers} | ({"Passages": self.passages_in(answers.index)} if self.top else {})
+        table, passages = in_review_order(table), pd.concat(self.passages, ignore_index=True)
+        documents = shown_documents(table, pd.concat(items), passages, asked, self.answering.pipeline.target)
+        all_passages = self.passages_in(table.index).drop(columns="answer", errors="ignore")
+        return {
+            **answer_sheets(documents, asked, checked, out),
+            "Scores": scores_sheet(table),
+            "Passages": all_passages,
+        }
 
     def write(self, groups: Iterable[pd.DataFrame], out: Path, overwrite: bool) -> None:
         "Write the answers to `groups`, and their passages, in the format that `out` names."
-        if _is_workbook(out):
-            with writing_table(out, overwrite) as file:
-                write_workbook(self.sheets(groups), file)
-            return
         write = writer_for(out, self.answering.pipeline.target.examples())
         with writing_table(out, overwrite) as file:
             write(self.tables(groups), file)
@@ -162,10 +179,6 @@ class _Job:
             print(f"The passages are in {_passages_file(out)}.")
 
 # %% ../../nbs/cli/03_predicting.ipynb #8624b89f
-def _is_workbook(out: Path) -> bool:
-    return out.suffix.lower() == ".xlsx"
-
-
 def _passages_file(out: Path) -> Path:
     return out.with_suffix(f".passages{out.suffix}")
 
@@ -187,15 +200,19 @@ def predict(
     nearest: bool = False,
     allow_scans: bool = False,
     overwrite: bool = False,
+    labels: Sequence[Path] = (),
     **options: Any,
 ) -> None:
     "Write a row for each document in `source` to the file `out`, or as CSV to a stream."
-    top = top or (1 if evidence or nearest else None)
+    is_workbook = isinstance(out, Path) and out.suffix.lower() == ".xlsx"
+    if labels and not is_workbook:
+        raise ValueError("--labels shows a person's answers in a workbook. Give --out a name such as answers.xlsx.")
+    top, checked = top or (1 if evidence or nearest or is_workbook else None), checked_answers_in(labels)
     if top and not isinstance(out, Path):
         raise ValueError("The passages are a second table. Give --out a file, such as answers.xlsx.")
     if isinstance(out, Path):
         check_output(out, source, overwrite)
-        if top and not _is_workbook(out):
+        if top and not is_workbook:
             check_output(_passages_file(out), source, overwrite)
     opened = _open_model(
         model, **{name: options.pop(name) for name in ("max_chars", "token_budget") if name in options}
@@ -205,13 +222,16 @@ def predict(
     max_chars = answering.pipeline.chunker.max_chars
     groups = stream_documents(source, opened.text_col, max_chars, as_paths=True, **table_arguments(options))
     if isinstance(out, Path):
-        with keeping_answers(
-            _kept_file(out, model, source.resolve(), review, top, nearest, reading, max_chars)
-        ) as kept:
-            job = _Job(answering, opened.text_col, kept)
-            job.write(groups, out, overwrite)
+        with keeping_answers(_kept_file(out, model, source.resolve(), review, reading, max_chars)) as kept:
+            job = _Job(answering, kept)
+            if is_workbook:
+                asked = Questionnaire.of_target(opened.pipeline.target, opened.descriptions)
+                with writing_table(out, overwrite) as file:
+                    write_workbook(job.sheets(groups, asked, checked, out), file)
+            else:
+                job.write(groups, out, overwrite)
     else:
-        job = _Job(answering, opened.text_col, None)
+        job = _Job(answering, None)
         write_csv(job.tables(groups), out)
     print(f"Predicted {job.n_done - len(job.errors):,} document(s).")
     if answering.review and not answering.review.warning:

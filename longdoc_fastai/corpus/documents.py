@@ -15,7 +15,7 @@ import numpy as np
 
 from .folds import Folds, count_folds, deal_folds
 from .groups import Groups, find_groups
-from .history import History
+from .history import History, KnownAnswers
 from .marks import Mark
 from ..targets.kinds import Target
 from ..text.chunks import Chunker
@@ -84,6 +84,7 @@ class LabelledDocuments:
 
 # %% ../../nbs/corpus/04_documents.ipynb #cdc6027c
 MOST_CHECKED = 2000
+_USUAL_SIZE = 100  # of the training table of a model that has no record of it
 
 
 @dataclass(frozen=True, eq=False)
@@ -167,6 +168,29 @@ class Corpus:
             )
         targets = np.concatenate([side.targets for side in (self.train, self.valid) if len(side)])
         return deal_folds(self.groups.numbers, self.keys, n_folds, targets)
+
+    @cached_property
+    def answer_keys(self) -> np.ndarray:
+        "Of the cells that the training rows have a label in."
+        return KnownAnswers.keys_of(self.train.short_keys, (self.train.targets >= 0) | (not self.target.labels))
+
+    @property
+    def n_missing_documents(self) -> float:
+        "How many documents' labels a trained model has learnt that are not here; 0 if that is a tenth of them or less."
+        history = self.history
+        if history.answers:
+            n_missing, n_learnt = history.answers.n_missing(self.answer_keys), history.answers.n_answers
+            return n_missing / self.train.targets.shape[1] if n_missing > 0.1 * n_learnt else 0
+        if not len(history.training_keys):
+            return 0 if history.knows(self.keys) else _USUAL_SIZE
+        n_missing = np.isin(history.training_keys, self.train.short_keys, invert=True).sum()
+        return int(n_missing) if n_missing > 0.1 * len(history.training_keys) else 0
+
+    @property
+    def is_new(self) -> np.ndarray:
+        "For each training row, whether it is sure that a trained model has met no row of its group."
+        numbers, is_learnt = self.groups.numbers, self.history.has_learnt(self.keys, self.groups.sketches)
+        return np.isin(numbers, numbers[is_learnt], invert=True)[~self.is_valid] & self.history.knows(self.keys)
 
     @property
     def history_after_training(self) -> History:

@@ -11,7 +11,7 @@ __all__ = ['chunk_draw', 'LOADER_CALLBACKS', 'Splitting', 'ReadColumns', 'record
 import random
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from functools import partial
 from inspect import signature
@@ -56,6 +56,7 @@ class ReadColumns(Transform):
     tidy: Callable[[Any], Any] | None = None  # From what was read to a target as fastai wants it
     absent: Any = None  # The answer that no passage can show
     with_noes: Sequence[Hashable] = ()  # The columns of flags in which a blank is unknown, since noes are spelt out
+    descriptions: Mapping[Any, str] = {}  # The sentence of each question, from a file of questions
 
     splitting = Splitting()
 

@@ -143,10 +143,19 @@ class FileFinder:
             raise ValueError(f"{name!r} is a link that leads out of {self.folder}. Copy the file into it.")
         return found[0]
 
+    def name_for(self, name: str) -> str:
+        "The whole name of the file that `name` means; or `name`, if it means none."
+        try:
+            return self(name).as_posix()
+        except ValueError:
+            return name
 
-def read_named(names: pd.Series, folder: Path, skip_bad: bool = False, **options: Any) -> dict[int, tuple[str, str]]:
+
+def read_named(
+    names: pd.Series, find: FileFinder, expects_all: bool = True, skip_bad: bool = False, **options: Any
+) -> dict[int, tuple[str, str]]:
     "By position, the file that each of `names` means, and its text. `options` are those of `read_document`."
-    find, files, faults = FileFinder(folder), {}, []
+    folder, files, faults = find.folder, {}, []
     for position, (row, name) in enumerate(names.items()):
         try:
             files[position] = find(name)
@@ -156,7 +165,7 @@ def read_named(names: pd.Series, folder: Path, skip_bad: bool = False, **options
     unnamed = [
         file for file in find.files if file not in named and suffix_of(file) in DOCUMENT_SUFFIXES | UNREAD_SUFFIXES
     ]
-    if unnamed:
+    if unnamed and expects_all:
         warnings.warn(
             f"{len(unnamed):,} file(s) in {folder} have no row, and are not read:{listed(unnamed)}", stacklevel=1
         )

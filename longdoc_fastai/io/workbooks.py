@@ -160,13 +160,21 @@ def is_error_value(cell: Any) -> bool:
     return isinstance(cell, str) and cell.strip() in ERROR_CODES
 
 
+def _sheets_of(table: Table) -> dict[str, _Sheet]:
+    "The file is read once, however many of its sheets are asked for."
+    if "sheets" not in table.found:
+        with opening(table.path, "Excel"):
+            is_huge = zipfile.is_zipfile(table.path) and _has_huge_text(table.path, most_bytes(table.max_chars))
+            sheets = {} if is_huge else _read_sheets(table.path)
+        if is_huge:
+            raise too_long(f"A cell of {table.path}", table.max_chars)
+        table.found["sheets"] = {name: sheet for name, sheet in sheets.items() if sheet.rows}
+    return table.found["sheets"]
+
+
 def workbook_rows(table: Table) -> Iterator[tuple[int, dict[Hashable, Any]]]:
     "Each row of `table`, with its number in the sheet."
-    with opening(table.path, "Excel"):
-        is_huge = zipfile.is_zipfile(table.path) and _has_huge_text(table.path, most_bytes(table.max_chars))
-        sheets = {} if is_huge else {name: sheet for name, sheet in _read_sheets(table.path).items() if sheet.rows}
-    if is_huge:
-        raise too_long(f"A cell of {table.path}", table.max_chars)
+    sheets = _sheets_of(table)
     tops = {name: _top_rows(sheet, _columns(sheet)) for name, sheet in sheets.items()}
     name = _choose_sheet(tops, table)
     sheet = sheets[name]

@@ -7,6 +7,7 @@ __all__ = ['longdoc_learner']
 
 # %% ../../nbs/learner/07_factory.ipynb #cf82a040
 from collections.abc import Mapping
+from dataclasses import replace
 from inspect import signature
 from pathlib import Path
 from typing import Any
@@ -63,12 +64,11 @@ def _check_data(dls: DataLoaders, n_out: int | None, has_fixed_labels: bool) -> 
     return n_out or get_c(dls)
 
 
-def _chosen_head(pool: Any, chunk_pool: str, corpus: Corpus, descriptions: Mapping[Any, str] | None) -> Any:
+def _chosen_head(pool: Any, chunk_pool: str, corpus: Corpus, has_own_descriptions: bool) -> Any:
+    check_descriptions(corpus.descriptions, corpus.target, corpus.chunker)
     if pool is None:
-        pool = corpus.target.default_head(chunk_pool, by_passage=bool(corpus.train.marks or descriptions))
-    if descriptions is not None:
-        check_descriptions(descriptions, corpus.target, corpus.chunker)
-    if descriptions and pool != "label_match":
+        pool = corpus.target.default_head(chunk_pool, corpus.is_decided_by_passages)
+    if has_own_descriptions and pool != "label_match":
         raise ValueError(f"Only pool='label_match' reads descriptions, and the head is {pool!r}. Leave one out.")
     return pool
 
@@ -117,7 +117,9 @@ def longdoc_learner(
         arch, pool = pool, None  # type: ignore[assignment]
     source = Path(arch if isinstance(arch, str | Path) else chunker.arch)
     corpus = corpus_of(dls, _check_data(dls, n_out, has_fixed_labels=is_saved_model(source)))
-    pool = _chosen_head(pool, chunk_pool, corpus, descriptions)
+    if descriptions is not None:
+        corpus = replace(corpus, descriptions=descriptions)
+    pool = _chosen_head(pool, chunk_pool, corpus, bool(descriptions))
     check_model_options(pool, "mean" if chunk_pool == "auto" else chunk_pool, backprop_frac, cache_vectors)
     check_lora(lora)
     max_bytes = None if max_memory is None else parse_size(max_memory)
@@ -154,7 +156,7 @@ def longdoc_learner(
         "train_bn": False,
         "splitter": ChunkedClassifier.parameter_groups,
         "words": words,
-        "descriptions": descriptions,
+        "descriptions": corpus.descriptions,
     }
     saved = next((folder for folder in (source, Path(chunker.arch)) if is_saved_model(folder)), None)
     history = encoder_history(source) if saved == source else History()

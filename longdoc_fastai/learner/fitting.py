@@ -19,7 +19,6 @@ from torch import Tensor
 from ..data.target_blocks import target_of
 from .classifier import ClassifierLearner
 from ..model.heads import LabelMatchHead, unscaled
-from ..targets.kinds import LabelFlags
 from ..train.loss_scale import FitLossScale
 from ..train.losses import FitThreshold, LeaveOutUnknown
 from ..train.marks import LearnFromMarks
@@ -78,7 +77,7 @@ class FittingLearner(ClassifierLearner):
 
     def allow_unknown_flags(self) -> None:
         "Have the loss and the metrics leave out a flag that nobody has decided, if the target has flags."
-        if isinstance(target_of(self.dls.train_ds), LabelFlags) and not self.find_cb(LeaveOutUnknown):
+        if target_of(self.dls.train_ds).has_threshold and not self.find_cb(LeaveOutUnknown):
             self.add_cbs([LeaveOutUnknown(), CheckMetrics()])
 
     def add_own_callbacks(self, head_lr_mult: float | None, learns_from_marks: bool) -> None:

@@ -132,7 +132,9 @@ class LongDocLearner(EvaluatingLearner):
         "What answers for the model as it is now."
         pipeline = DocumentPipeline(self.chunker, self.backend, self.target)
         items_of = partial(read_texts, self.dls.valid_ds)
-        return BasePredictor(pipeline, self.text_col, items_of, self.current_record, self._shows_progress)
+        return BasePredictor(
+            pipeline, self.text_col, items_of, self.current_record, self._shows_progress, self.descriptions
+        )
 
     def plan(self) -> Plan:
         "What an epoch will cost in memory and time, from a few short probes that change nothing."

@@ -21,11 +21,10 @@ from fastcore.foundation import L
 from torch import Tensor
 
 from ..corpus.documents import Corpus
-from ..corpus.history import History
-from ..data.as_corpus import corpus_of
+from ..corpus.history import History, KnownAnswers
 from .fitting import FittingLearner
-from ..scoring.blend import SCORERS, Blend
-from ..scoring.blend_fit import EncoderScores, fit_blend
+from ..scoring.blend import SCORERS
+from ..scoring.blend_fit import EarlierModel, EncoderScores, fit_blend
 from ..storage.pickles import migrated_learner
 from ..storage.record import ScoredRows, ValidationRecord
 from ..targets.likelihood import Likelihood, likelihood_of
@@ -56,8 +55,8 @@ class RecordingLearner(FittingLearner):
 
     @property
     def corpus(self) -> Corpus:
-        "The documents and labels of its loaders."
-        return replace(corpus_of(self.dls, self.model.n_out, self.history), descriptions=self.descriptions)
+        "Here also with what the model has met."
+        return replace(super().corpus, history=self.history, descriptions=self.descriptions)
 
     def fit(self, *args: Any, **kwargs: Any) -> None:
         self.history = self.corpus.history_after_training  # the loaders may be others later
@@ -123,10 +122,15 @@ class BlendingLearner(RecordingLearner):
     def __getstate__(self) -> dict[str, Any]:
         return super().__getstate__() | {"_awaits_blend": False}
 
+    def _earlier_model(self) -> EarlierModel | None:
+        if self.model.blend is None:
+            return None
+        return EarlierModel.of(self.model.blend, self.threshold if self.has_fitted_threshold else None, self.corpus)
+
     @contextmanager
-    def _blend_set_aside(self, is_due: bool) -> Iterator[Blend | None]:
+    def _blend_set_aside(self, is_due: bool) -> Iterator[EarlierModel | None]:
         "Within this block the model has no blend. If a new one `is_due`, weights that are saved meanwhile say so."
-        model, earlier, was_due = self.model, self.model.blend, self._awaits_blend
+        model, earlier, was_due = self.model, self._earlier_model(), self._awaits_blend
         model.blend, self._awaits_blend = None, was_due or is_due
         state = state_of(model) if earlier else None
         try:
@@ -134,7 +138,7 @@ class BlendingLearner(RecordingLearner):
         finally:
             self._awaits_blend = was_due
             if earlier and model.blend is None and state_of(model) == state:
-                model.blend = earlier
+                model.blend = earlier.blend
 
     def _likelihood(self, corpus: Corpus) -> Likelihood | None:
         if not (corpus.target.kind and len(corpus.train)):
@@ -146,7 +150,7 @@ class BlendingLearner(RecordingLearner):
         corpus: Corpus,
         likelihood: Likelihood,
         scores: EncoderScores,
-        earlier: Blend | None,
+        earlier: EarlierModel | None,
         callbacks: Sequence[Callback],  # Of the fit that has just ended
     ) -> None:
         self.model.blend = None  # a `SaveModelCallback` may have loaded an earlier run's
@@ -159,7 +163,13 @@ class BlendingLearner(RecordingLearner):
         self._adopt_threshold(threshold)
         if self.blend_report is not None and self._prints:
             print(self.blend_report.round(3).to_string())
-        if held_out.validation or held_out.training:
+        known, goes_on = corpus.history.answers, bool(earlier and earlier.n_missing)
+        answers: KnownAnswers | None = KnownAnswers.of(corpus.answer_keys)
+        if goes_on:  # without a record of the earlier answers, the documents' hashes stand in for them
+            answers = known and known.with_keys(corpus.answer_keys)
+        self.history = replace(self.history, answers=answers)
+        corpus = replace(corpus, history=replace(corpus.history, answers=answers))
+        if held_out.validation or held_out.training or goes_on:
             has_chosen = any(isinstance(one, SaveModelCallback | EarlyStoppingCallback) for one in callbacks)
             note = partial(record_of_fit, self.backend, corpus, held_out, has_chosen)
             self.keep_record(self.on_one_rank("note the held-out rows", note))
@@ -169,7 +179,7 @@ class BlendingLearner(RecordingLearner):
             if isinstance(saver, SaveModelCallback) and saver.last_saved_path and not saver.every_epoch:
                 self.save(saver.fname, with_opt=saver.with_opt)
 
-    def _blend_anew(self, earlier: Blend | None, callbacks: Sequence[Callback] | None = None) -> None:
+    def _blend_anew(self, earlier: EarlierModel | None, callbacks: Sequence[Callback] | None = None) -> None:
         "Fit a blend to the weights as they are. `callbacks` are those of a fit that has just ended."
         self.blend_report, corpus = None, self.corpus
         likelihood = self._likelihood(corpus) if self.words else None

@@ -8,6 +8,7 @@ __all__ = ['WeightsLearner', 'ExportingLearner', 'SavingLearner']
 # %% ../../nbs/learner/05_saving.ipynb #ae159c9a
 import threading
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -15,7 +16,7 @@ import numpy as np
 from fastcore.foundation import L
 from fastcore.imports import in_notebook
 
-from ..corpus.history import History, describe_split
+from ..corpus.history import History, KnownAnswers, describe_split
 from ..data.block import documents_of, splitting_of
 from ..data.own_getters import text_source
 from ..data.rows import read_texts
@@ -58,6 +59,8 @@ class WeightsLearner(TuningLearner):
             if self.target.has_threshold:
                 metadata.update(self.stored_threshold.settings())
             metadata["training_keys"] = self.history.training_keys.tolist()  # the next learner may split otherwise
+            if answers := self.history.answers:
+                metadata["answers"] = [answers.lowest_keys.tolist(), answers.n_answers]
             metadata["awaits_blend"] = self._awaits_blend and self.model.blend is None
 
         with self.model.register_state_dict_post_hook(note):
@@ -65,13 +68,16 @@ class WeightsLearner(TuningLearner):
 
     def load(self, file: Any, *args: Any, **kwargs: Any) -> Self:
         saved: dict[str, Any] = {}
-        earlier = self.model.blend
+        earlier = self._earlier_model() if not self.is_fitting else None
         with self.model.register_load_state_dict_pre_hook(lambda _model, _state, _prefix, data, *_: saved.update(data)):
             super().load(file, *args, **kwargs)
         stored = Threshold.from_settings(saved) if "threshold" in saved else None
         if stored and (self.has_fitted_threshold or not stored.is_fitted):
             self.restore_threshold(stored)
         self.history = self.history.with_keys(np.array(saved.get("training_keys", []), np.int64))
+        if not saved.get("awaits_blend"):  # the blend is now that of the file
+            keys, n_answers = saved.get("answers", ([], 0))
+            self.history = replace(self.history, answers=KnownAnswers(np.array(keys), n_answers) if keys else None)
         if saved.get("awaits_blend") and not self._awaits_blend:
             self._blend_anew(earlier)
         return self
@@ -155,6 +161,7 @@ class SavingLearner(ExportingLearner):
             threshold=self.stored_threshold,
             words=self.model.blend is not None,
             has_record=record is not None,
+            descriptions={"_".join(map(as_text, L(name))): text for name, text in self.descriptions.items()},
         )
 
     def _torch_config(self, record: ValidationRecord | None) -> TorchConfig:
@@ -166,11 +173,9 @@ class SavingLearner(ExportingLearner):
             split["group_col"] = group_col if isinstance(group_col, str | int) else None
         if shared.target.kind and not self.backend.has_usual_answers(shared.target, shared.threshold.value):
             own_loss = name_of(self.loss_func.loss if isinstance(self.loss_func, TargetLoss) else self.loss_func, {})
-        descriptions = {"_".join(map(as_text, L(name))): text for name, text in self.descriptions.items()}
         own: dict[str, Any] = {
             "loss_func": own_loss,
             "fits_words": self.words,
-            "descriptions": descriptions,
             "split": split,
         }
         return TorchConfig(**vars(shared), **model_settings(self.model) | own)

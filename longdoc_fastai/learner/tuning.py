@@ -28,8 +28,7 @@ from ..distributed.agreement import check_same_settings
 from ..distributed.equalized_learner import replaced
 from .recording import BlendingLearner
 from ..model.heads import traits_of
-from ..scoring.blend import Blend
-from ..scoring.blend_fit import EncoderScores
+from ..scoring.blend_fit import EarlierModel, EncoderScores
 from ..targets.likelihood import Likelihood
 from ..train.optimizer import FasterHead, fused_adam
 from ..tune.first_phase import AfterTraining, FirstPhase, has_collapsed, has_got_worse, warn_of_going_back
@@ -45,7 +44,14 @@ class _Run:
     options: dict[str, Any]  # For both fits
     callbacks: list[Callback]  # The learner's, and those in `options`
     may_go_back: bool
+    earlier: EarlierModel | None
+    start: InitialWeights | None  # Where the head's trials begin
     first_phase: FirstPhase = field(default_factory=FirstPhase)
+
+    @property
+    def share(self) -> float:
+        "Of the labels at hand, among all that the model will have learnt."
+        return self.earlier.share if self.earlier else 1.0
 
     @property
     def savers(self) -> list[SaveModelCallback]:
@@ -99,8 +105,8 @@ class WarmingLearner(BlendingLearner):
             finally:
                 self.opt.set_hyper("wd", decays)  # a fit leaves its decay behind
 
-    def _held_out_scores(self, corpus: Corpus) -> Tensor | None:
-        initial, clipping = self.initial_weights, self.find_cb(GradientClip)
+    def _held_out_scores(self, run: _Run) -> Tensor | None:
+        initial, clipping = run.start, self.find_cb(GradientClip)
         if not (initial and initial.head and initial.hold_for(self.model)):
             return None
         n_shares = self.ranks.world if self.ranks and not self.share_work.split_docs else 1
@@ -113,19 +119,22 @@ class WarmingLearner(BlendingLearner):
             self.opt.hypers[-1].get("wd"),
             clipping.max_norm if clipping else None,
             self.dls.train_ds[0][-1].shape,
+            run.share,
         )
-        return held_out_scores(self._encoder, corpus, initial, fit)
+        return held_out_scores(self._encoder, run.corpus, initial, fit)
 
     def _end_first_phase(self, has_trained: bool = True) -> None:
         run, model = self._run, self.model
         if not (run and run.likelihood):
             return
+        if run.start and run.share < 1:  # a head that has learnt from the new rows alone has forgotten the others
+            run.start.pull_back(model.head, run.share)
         first = run.first_phase
         first.checked = self._encoder.scores(run.corpus.checked.documents)
         first.threshold = self.threshold if self.has_fitted_threshold else None
         has_vectors = has_trained and model.vector_cache and model.has_fixed_vectors
         if has_vectors and run.corpus.inner_folds.trials:
-            first.held_out = self.on_one_rank("score held-out rows", lambda: self._held_out_scores(run.corpus))
+            first.held_out = self.on_one_rank("score held-out rows", lambda: self._held_out_scores(run))
         first.keep_weights(dict(model.state_dict()) if run.may_go_back else None)
 
     def _train_head(self, run: _Run, freeze_epochs: int | None, rates: Any) -> bool:
@@ -178,7 +187,7 @@ class UnfreezingLearner(WarmingLearner):
         with replaced(faster, factor=head_factor):
             self.fit_one_cycle(epochs, rates, **options)
 
-    def _refit_bias(self, corpus: Corpus, likelihood: Likelihood, checked: Tensor) -> Tensor:
+    def _refit_bias(self, corpus: Corpus, likelihood: Likelihood, checked: Tensor, share: float) -> Tensor:
         "Returns the scores of `corpus.checked` after that, given those before."
         bias = traits_of(self.model.head).output_bias
         if bias is None or not checked.isfinite().all():
@@ -188,7 +197,7 @@ class UnfreezingLearner(WarmingLearner):
         find = partial(
             bias_shift, likelihood, corpus.target, sample, (checked, torch.from_numpy(corpus.checked.targets))
         )
-        shift = self.on_one_rank("recentre the head", find)
+        shift = share * self.on_one_rank("recentre the head", find)
         bias.detach().add_(shift.to(bias.device))
         return checked + shift * likelihood.std
 
@@ -228,7 +237,7 @@ class TuningLearner(UnfreezingLearner):
             raise ValueError(
                 f"lr_mult spreads a single rate over the layers, but base_lr is {rates!r}. Give one of them."
             )
-        with self._running(epochs, keep_better, kwargs) as (run, earlier_blend):
+        with self._running(epochs, keep_better, kwargs) as run:
             after_warm_up = self._train_head(run, freeze_epochs, rates)
             self.unfreeze()
             with nullcontext() if freeze_epochs == 0 else self._first_phase_competing(run, not after_warm_up):
@@ -240,7 +249,7 @@ class TuningLearner(UnfreezingLearner):
                 return
             scores = self._final_scores(run, run.likelihood, epochs, refits_bias=freeze_epochs is None)
             self._blend(
-                run.corpus, run.likelihood, scores, earlier_blend, run.callbacks if epochs or freeze_epochs else []
+                run.corpus, run.likelihood, scores, run.earlier, run.callbacks if epochs or freeze_epochs else []
             )
             if epochs or freeze_epochs != 0:
                 self._log_finished_model(run.corpus, scores.checked, run.callbacks)
@@ -253,11 +262,11 @@ class TuningLearner(UnfreezingLearner):
             return EncoderScores(first.checked, first.held_out)
         now = self._encoder.scores(run.corpus.checked.documents)
         if epochs and refits_bias and not run.savers:
-            now = self._refit_bias(run.corpus, likelihood, now)
+            now = self._refit_bias(run.corpus, likelihood, now, run.share)
         return self._keep_better(run, likelihood, now)
 
     @contextmanager
-    def _running(self, epochs: int, keep_better: bool, options: dict[str, Any]) -> Iterator[tuple[_Run, Blend | None]]:
+    def _running(self, epochs: int, keep_better: bool, options: dict[str, Any]) -> Iterator[_Run]:
         self._check_batches()
         if self.ranks:
             check_same_settings({"words": self.words, "keep_better": keep_better}, self.ranks)
@@ -269,11 +278,13 @@ class TuningLearner(UnfreezingLearner):
                 "Pass words=False to longdoc_learner to say so yourself.",
                 stacklevel=4,
             )
-        run = _Run(corpus, likelihood, options, [*self.cbs, *L(options.get("cbs"))], bool(keep_better and epochs))
-        self._run, self.blend_report = run, None
-        try:
-            with self._blend_set_aside(is_due=bool(likelihood and self.words)) as earlier:
-                yield run, earlier
-        finally:
-            self._run = None
-            run.first_phase.keep_weights(None)
+        callbacks, may_go_back = [*self.cbs, *L(options.get("cbs"))], bool(keep_better and epochs)
+        with self._blend_set_aside(is_due=bool(likelihood and self.words)) as earlier:
+            start = InitialWeights.of(self.model) if earlier and earlier.n_missing else self.initial_weights
+            self._run = run = _Run(corpus, likelihood, options, callbacks, may_go_back, earlier, start)
+            self.blend_report = None
+            try:
+                yield run
+            finally:
+                self._run = None
+                run.first_phase.keep_weights(None)

@@ -6,8 +6,8 @@
 __all__ = ['BasePredictor', 'Predictor']
 
 # %% ../../nbs/predict/07_predictor.ipynb #9ad085f5
-from collections.abc import Callable, Hashable, Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +36,7 @@ class BasePredictor:
     items_of: Callable[[Any, Hashable | None], pd.Series]  # From what a user passes, and its column, to texts or paths
     find_record: Callable[[], ValidationRecord | None]  # A learner may first have to score its validation rows
     shows_progress: bool = False
+    descriptions: Mapping[Any, str] = field(default_factory=dict)  # Of the questions or labels
 
     def reviewer(self, share: float | None) -> Review | None:
         "What flags the answers for `review=share`."
@@ -120,7 +121,11 @@ class Predictor(BasePredictor):
         chunking, record = export.chunking("Predictor", clean, max_chars), export.record
         self._getter = export.getter("Predictor", get_x)
         super().__init__(
-            exported_pipeline(export, chunking, threads), export.config.text_col, self._items, lambda: record
+            exported_pipeline(export, chunking, threads),
+            export.config.text_col,
+            self._items,
+            lambda: record,
+            descriptions=export.config.described,
         )
 
     def _items(self, texts: Any, text_col: Hashable | None) -> pd.Series:

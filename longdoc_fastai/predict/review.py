@@ -51,7 +51,7 @@ def check_review(share: object, target: Target) -> None:
     "Refuse a `review` that cannot be given."
     if not isinstance(share, Real) or not 0 < float(share) < 1:
         raise ValueError(
-            f"review is the share of the unmarked answers that must be right, such as 0.95; not {share!r}."
+            f"review is the share of the unflagged answers that must be right, such as 0.95; not {share!r}."
         )
     if not target.labels:
         raise ValueError("review needs labels, which are right or wrong, and this model predicts numbers.")
@@ -122,7 +122,7 @@ class Review:
             why = f"the {len(rows):,} held-out rows support at most {most}. Lower it, or add rows"
         self.warning = None
         if self.outlook.flagged == 1:
-            self.warning = f"Every answer is marked for review={share}, because {why}."
+            self.warning = f"Every answer is flagged for review={share}, because {why}."
         elif record and record.may_be_unchecked:
             self.warning = f"review={share} may not hold for this model. {OWN_ANSWERS}"
         if self.warning:

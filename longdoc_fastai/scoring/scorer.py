@@ -33,6 +33,13 @@ class Scorer(ABC):
     ) -> tuple[Self | None, np.ndarray | None]:
         "The scorer, unless it doesn't suit the target; and the `[documents, parts, outputs]` scores of the trials."
 
+    def fit_further(
+        self, corpus: Corpus, likelihood: "Likelihood", n_earlier: float, shows_progress: bool
+    ) -> tuple[Self, np.ndarray | None]:
+        "As `fit`, but keeping what it knows of `n_earlier` documents that are not at hand. This adds nothing."
+        scores = np.stack([self.scores(corpus.chunker.rows(document)) for document in corpus.train.documents])
+        return self, corpus.inner_folds.scores(lambda trial: scores[trial.scored])
+
     @abstractmethod
     def scores(self, rows: np.ndarray) -> np.ndarray:
         "`[parts, outputs]`."

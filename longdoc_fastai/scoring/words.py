@@ -81,6 +81,15 @@ class WordScorer(Scorer):
         vocabulary, (passages, whole), held_out = fit_words(corpus, likelihood, shows_progress)
         return cls(vocabulary, passages, whole, LEAST_DOCUMENTS), held_out
 
+    def fit_further(
+        self, corpus: Corpus, likelihood: "Likelihood", n_earlier: float, shows_progress: bool
+    ) -> tuple[Self, np.ndarray | None]:
+        from longdoc_fastai.scoring.word_fit import EarlierWords, fit_words
+
+        earlier = EarlierWords(self.vocabulary, [self.passages, self.whole], n_earlier)
+        vocabulary, (passages, whole), held_out = fit_words(corpus, likelihood, shows_progress, earlier)
+        return type(self)(vocabulary, passages, whole, LEAST_DOCUMENTS), held_out
+
     def arrays(self) -> dict[str, np.ndarray]:
         arrays = {"vocabulary": self.vocabulary, "least_documents": np.array([self.least_documents])}
         for name, model in {"passages": self.passages, "whole": self.whole}.items():

@@ -17,7 +17,7 @@ from typing import Any, Generic, NamedTuple, Self, TypeVar
 from safetensors.numpy import load, save_file
 
 from .. import __version__
-from ..corpus.history import History
+from ..corpus.history import History, KnownAnswers
 from ..io.inputs import ITEM_TYPES, OwnGetter
 from ..io.tables import as_text
 from ..scoring.blend import Blend
@@ -69,6 +69,13 @@ class ModelConfig:
     threshold: Threshold
     words: bool  # Whether there is a blend
     has_record: bool
+    descriptions: dict[str, str]  # By the text of a label or question
+
+    @property
+    def described(self) -> dict[Any, str]:
+        "`descriptions`, as a learner takes them."
+        columns = {as_text(column): column for column in self.target.columns}
+        return {columns.get(name, name): text for name, text in self.descriptions.items()}
 
     def settings(self) -> dict[str, Any]:
         "As JSON can hold it."
@@ -88,14 +95,7 @@ class TorchConfig(ModelConfig):
     eager_attention: bool
     loss_func: Part
     fits_words: bool
-    descriptions: dict[str, str]  # By the text of a label or question
     split: dict[str, Any] | None
-
-    @property
-    def described(self) -> dict[Any, str]:
-        "`descriptions`, as a learner takes them."
-        columns = {as_text(column): column for column in self.target.columns}
-        return {columns.get(name, name): text for name, text in self.descriptions.items()}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -163,6 +163,8 @@ class StoredModel(Generic[C]):
         record = self.record
         if record is None:
             return history
+        if record.answer_keys is not None and record.n_answers is not None:
+            history = replace(history, answers=KnownAnswers(record.answer_keys, int(record.n_answers[0])))
         return replace(
             history,
             training_keys=record.training_keys,
@@ -227,7 +229,9 @@ def open_export(folder: Path) -> StoredModel[OnnxConfig]:
 
 def encoder_history(folder: Path) -> History:
     "The documents that the encoder in `folder` was trained on, as far as it knows them."
-    return replace(StoredModel(folder, config_of(unchecked_settings(folder))).history, arch=None, split=None)
+    return replace(
+        StoredModel(folder, config_of(unchecked_settings(folder))).history, arch=None, split=None, answers=None
+    )
 
 # %% ../../nbs/storage/02_config.ipynb #3d760497
 def check_no_rare_text(blend: Blend | None, record: ValidationRecord | None) -> None:

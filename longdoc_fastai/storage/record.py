@@ -77,6 +77,8 @@ class ValidationRecord:
     known_pairs: np.ndarray
     training_keys: np.ndarray  # Of all that it was ever trained on
     training_sketches: np.ndarray | None = None
+    answer_keys: np.ndarray | None = None  # With `n_answers`, the `KnownAnswers` of the blend
+    n_answers: np.ndarray | None = None
     least_documents: np.ndarray | None = None  # That share each known pair. Without it they are two
     guess: np.ndarray | None = None  # The answers that suit the training rows best, without reading any
     curve: np.ndarray | None = None  # `[points, 2]`: a number of training rows, and the score with so many
@@ -117,6 +119,7 @@ class ValidationRecord:
             training=self.training.without_keys() if self.training and needs_training else None,
             training_keys=np.empty(0, np.int64),
             training_sketches=None,
+            answer_keys=None,
         )
 
     def arrays(self) -> dict[str, np.ndarray]:

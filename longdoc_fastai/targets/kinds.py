@@ -16,6 +16,7 @@ import numpy as np
 
 from ..io.tables import as_text, is_list, is_missing
 from longdoc_fastai.targets.labels import (
+    NewLabels,
     NumberFormat,
     Spellings,
     as_answer,
@@ -30,6 +31,7 @@ from longdoc_fastai.targets.labels import (
     parsed_list,
     refuse_rows,
 )
+from ..utils.errors import did_you_mean, name_rows
 
 # %% ../../nbs/targets/01_kinds.ipynb #63ebc57c
 KINDS: dict[str, type["Target"]] = {}
@@ -161,8 +163,11 @@ class Target:
         "Refuse `values` that are no targets of this kind."
 
     def check_split(self, values: Sequence[Any], rows: Sequence[Any], column: str, is_training: bool) -> None:
-        "Refuse the `values` of one data set if they would stop training later, or teach nothing."
+        "Refuse the `values` of one data set if they would stop training later."
         self.check_values(values, rows, column)
+
+    def check_teaches(self, values: Sequence[Any], column: str) -> None:
+        "Refuse training `values` from which a new model would learn nothing."
 
     def answers(self, outputs: np.ndarray, decoded: np.ndarray) -> Any:
         "The answer for each document, from the `outputs` after activation, and from what the loss `decoded` of them."
@@ -242,11 +247,14 @@ class Target:
         "Refuse the labels in each row that are not in the vocab."
         known = set(self.labels)
         unknown = [] if self.add_na else [[label for label in row if label not in known] for row in per_row]
-        fault, remedy = "A label is not in the vocab", "Add it to the vocab, or drop those rows."
         if not is_training:
             fault = "A label that no training row has is found only in the validation set,"
             remedy = "Correct or drop those rows. Or train with some of them, or name every label in a vocab."
-        refuse_rows(unknown, rows, column, bool, fault, remedy)
+            refuse_rows(unknown, rows, column, bool, fault, remedy)
+        if new := list(dict.fromkeys(label for row in unknown for label in row)):
+            where = name_rows([name for name, row in zip(rows, unknown, strict=True) if row])
+            fault = f"A label is not in the vocab in {where}{column}: {new!r:.200}.{did_you_mean(new[0], self.labels)}"
+            raise NewLabels(fault, "Add it to the vocab, or drop those rows.", [*self.labels, *new])
 
 # %% ../../nbs/targets/01_kinds.ipynb #eb460f75
 def _are_alike(label: Any, name: Any) -> bool:
@@ -334,12 +342,14 @@ class OneLabel(_Classes):
 
     def check_split(self, values: Sequence[Any], rows: Sequence[Any], column: str, is_training: bool) -> None:
         check_labelled(values, rows, column)
-        if is_training and len(set(values)) == 1:
+        self.check_known([[label] for label in values], rows, column, is_training)
+
+    def check_teaches(self, values: Sequence[Any], column: str) -> None:
+        if len(set(values)) == 1:
             raise ValueError(
                 f"The training rows{column} hold a single class, {values[0]!r}, so there is nothing to learn. "
                 "Add rows of another class, or check the label column and the split."
             )
-        self.check_known([[label] for label in values], rows, column, is_training)
 
     def answers(self, outputs: np.ndarray, decoded: np.ndarray) -> list[Any]:
         return [self.labels[index] for index in decoded]
@@ -410,7 +420,9 @@ class SeveralLabels(_Flags):
             fractions, rows, column, bool, "A label is a fraction", "To predict numbers, use RegressionBlock()."
         )
         self.check_known(values, rows, column, is_training)
-        if is_training and not any(map(len, values)):
+
+    def check_teaches(self, values: Sequence[Any], column: str) -> None:
+        if not any(map(len, values)):
             raise ValueError(f"No training row{column} has a label. Label some of them.")
 
     def answers(self, outputs: np.ndarray, decoded: np.ndarray) -> list[Any]:

@@ -51,6 +51,12 @@ class InitialWeights(NamedTuple):
             copies[id(now)] = nn.Parameter(first.to(now.device, copy=True), now.requires_grad)
         return deepcopy(head, copies)
 
+    @torch.no_grad()
+    def pull_back(self, head: nn.Module, share: float) -> None:
+        "Keep only that `share` of what `head` has moved since."
+        for now, first in zip(head.parameters(), self.head, strict=True):
+            now.lerp_(first.to(now), 1 - share)
+
     def hold_for(self, model: ChunkedClassifier) -> bool:
         "Whether `model` still has that encoder, and that kind of head."
         now = self.of(model)
@@ -134,6 +140,7 @@ class HeadFit(NamedTuple):
     wd: float | None
     max_grad_norm: float | None
     target_shape: tuple[int, ...]  # Of one row, as the loss gets it
+    share: float = 1.0  # Of its change, that a head which goes on keeps
 
 
 def _train(model: _HeadOnRows, rows: Tensor, corpus: Corpus, fit: HeadFit) -> None:
@@ -166,6 +173,8 @@ def held_out_scores(encoder: EncoderScorer, corpus: Corpus, initial: InitialWeig
         torch.manual_seed(int(trial.places[0]))
         model = _HeadOnRows(initial.new_head(encoder.backend.model.head), cached)
         _train(model, torch.from_numpy(trial.taught), corpus, fit)
+        if fit.share < 1:
+            initial.pull_back(model.head, fit.share)
         with torch.no_grad():
             batches = torch.from_numpy(trial.scored).split(fit.bs)
             return torch.cat([model.eval()(rows.tolist()).cpu() for rows in batches]).numpy()

@@ -107,6 +107,8 @@ def _familiarities(corpus: Corpus) -> dict[str, Any]:
 def make_record(corpus: Corpus, validation: ScoredRows | None, **facts: Any) -> ValidationRecord:
     "The record of a model that was trained on `corpus`, and gave `validation` for its checked rows."
     history, train = corpus.history_after_training, corpus.train
+    if history.answers:
+        facts |= {"answer_keys": history.answers.lowest_keys, "n_answers": np.array([history.answers.n_answers])}
     if validation is None:
         validation = ScoredRows.of(np.empty((0, corpus.target.n_out), np.float32), train.targets[:0])
     return ValidationRecord(
@@ -123,9 +125,10 @@ def make_record(corpus: Corpus, validation: ScoredRows | None, **facts: Any) -> 
 def record_of_fit(backend: TorchBackend, corpus: Corpus, held_out: HeldOut, has_chosen_epoch: bool) -> ValidationRecord:
     "The record of the scores that `fit_blend` has `held_out`."
     validation = held_out.validation and as_scored(backend, corpus.target, corpus.checked, held_out.validation)
-    training = held_out.training and as_scored(backend, corpus.target, corpus.train, held_out.training)
+    rows = np.arange(len(corpus.train)) if held_out.rows is None else held_out.rows
+    training = held_out.training and as_scored(backend, corpus.target, corpus.train[rows], held_out.training)
     if training:
-        training = replace(training, groups=corpus.groups.numbers[: len(training)])
+        training = replace(training, groups=corpus.groups.numbers[rows])
         training = training[corpus.target.are_labelled(training.targets)]
     facts = {"training_is_current": held_out.training_is_current, "has_chosen_nothing": not has_chosen_epoch}
     facts["has_untrained_encoder"] = held_out.has_untrained_encoder

@@ -23,16 +23,20 @@ from ..corpus.history import History
 from ..data.as_corpus import corpus_of
 from ..data.block import chunker_of
 from ..data.dataloaders import ChunkedTextDataLoaders, all_rows, split_anew
-from ..data.target_blocks import target_of
+from ..data.labelled_tables import holds_checked_answers
+from ..data.rounds import label_columns
+from ..data.target_blocks import block_of, target_of
 from ..io.tables import is_document_folder
 from ..learner.factory import longdoc_learner
 from ..learner.longdoc import LongDocLearner
 from ..storage.config import StoredModel, TorchConfig, open_saved_model
 from ..storage.folder import find_model
 from ..targets.kinds import Numbers, Questions, Target
+from ..targets.labels import NewLabels
 from ..text.keys import short_keys
 from ..text.tokens import is_saved_model
 from ..train.metrics import usual_metrics
+from ..utils.progress import say
 from .loading import load_longdoc, with_sides_kept
 
 # %% ../../nbs/workflows/01_recipes.ipynb #fa2ac28c
@@ -44,11 +48,13 @@ def training_data(source: Any, **options: Any) -> DataLoaders:
         return ChunkedTextDataLoaders.from_files(source, **options)
     for name in options.keys() & {"file_col", "skip_bad", "allow_scans"}:
         raise ValueError(f"{name} is for documents in files. Say where they are, with --folder, or folder= in Python.")
-    factory = ChunkedTextDataLoaders.from_csv if isinstance(source, Path) else ChunkedTextDataLoaders.from_df
+    factory = ChunkedTextDataLoaders.from_csv if isinstance(source, Path | list) else ChunkedTextDataLoaders.from_df
     return factory(source, **options)
 
 # %% ../../nbs/workflows/01_recipes.ipynb #f0dcc0c0
-def _saved_defaults(saved: StoredModel[TorchConfig], source: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+def _saved_defaults(
+    saved: StoredModel[TorchConfig], source: Any, given: Mapping[str, Any], new_labels: bool
+) -> dict[str, Any]:
     config, target = saved.config, saved.config.target
     if "arch" in given or (isinstance(config.clean, dict) and "clean" not in given) or config.get_x:
         raise ValueError(
@@ -57,13 +63,31 @@ def _saved_defaults(saved: StoredModel[TorchConfig], source: Any, given: Mapping
     defaults = saved.chunking("continue_longdoc", given.get("clean")) | {"arch": saved.folder}
     if is_document_folder(source):
         return defaults
-    if "label_col" not in given:
+    has_own_labels = not given.keys().isdisjoint({"questions", "y_block", "vocab"})
+    if "questions" not in given and label_columns({"label_col": target.columns} | dict(given)) == target.columns:
         defaults |= {"label_col": target.columns, "label_delim": target.label_delim, "absent": target.absent}
-        if isinstance(target, Numbers | Questions):
+        if not (new_labels or has_own_labels or given.get("label_delim", target.label_delim) != target.label_delim):
+            defaults["y_block"] = block_of(target)
+        elif isinstance(target, Numbers | Questions) and "vocab" not in given:
             defaults["y_block"] = RegressionBlock() if isinstance(target, Numbers) else CategoryBlock()
-    if "group_col" not in given and saved.history.group_col is not None:
+    if "group_col" not in given and saved.history.group_col is not None and not holds_checked_answers(source):
         defaults["group_col"] = saved.history.group_col
     return defaults | {"text_col": config.text_col}
+
+
+def _data_with_new_labels(source: Any, options: dict[str, Any], are_allowed: bool) -> DataLoaders:
+    try:
+        return training_data(source, **options)
+    except NewLabels as error:
+        if not are_allowed:
+            raise NewLabels(error.fault, _IF_MEANT) from None
+        return training_data(source, **options | {"vocab": error.vocab, "y_block": None})
+
+
+_IF_MEANT = (
+    "If it is a slip, correct it. If it is meant, pass --new-labels (new_labels=True), and give the earlier tables "
+    "too: a model with a new label knows only the tables that it is given."
+)
 
 
 def _has_only(target: Target, saved: Target) -> bool:
@@ -82,7 +106,13 @@ class Recipe:
     "Data, and how to make a learner for it. An option goes to `longdoc_learner` if it can, or else to the data."
 
     def __init__(
-        self, source: Any, start: Path | None = None, seed: int | None = None, precision: str = "fp32", **options: Any
+        self,
+        source: Any,
+        start: Path | None = None,
+        seed: int | None = None,
+        precision: str = "fp32",
+        new_labels: bool = False,
+        **options: Any,
     ) -> None:
         self.start, self.seed, self.precision = start, seed or 0, precision
         self.has_own_share = not options.keys().isdisjoint({"valid_pct", "stratify"})
@@ -90,13 +120,18 @@ class Recipe:
         for_learner = {*signature(longdoc_learner).parameters, *signature(Learner).parameters}
         for_learner -= {"arch", "path", "splitter"}
         self.options = {name: options.pop(name) for name in options.keys() & for_learner}
-        self.keeps_head = False
+        self.keeps_head = self.adds_to_model = False  # The second: whether its earlier labels are not at hand
         self._as_new: dict[str, Any] | None = None  # The options with which a new head could learn all that it knows
         if start is None:
-            self.dls = training_data(source, seed=seed, **options)
+            self.dls = _data_with_new_labels(source, options | {"seed": seed}, new_labels)
         else:
             saved = open_saved_model(start)
-            dls = training_data(source, seed=seed, **_saved_defaults(saved, source, options) | options)
+            reading = _saved_defaults(saved, source, options, new_labels) | options | {"seed": seed}
+            dls = _data_with_new_labels(source, reading, new_labels)
+            target, earlier = target_of(dls.train_ds), saved.config.target
+            is_same_task = target.kind == earlier.kind and not set(target.columns).isdisjoint(earlier.columns)
+            if is_same_task and not new_labels and (new := earlier.lacks(target.labels)):
+                raise NewLabels(f"{start} lacks the label(s) {new[:10]}.", _IF_MEANT)
             self.dls = self._going_on(saved, dls, options)
 
     def _going_on(self, saved: StoredModel[TorchConfig], dls: DataLoaders, given: Mapping[str, Any]) -> DataLoaders:
@@ -105,21 +140,24 @@ class Recipe:
             {"pool", "chunk_pool", "descriptions"}
         )
         if self.keeps_head:
-            target = replace(earlier, columns=target.columns, label_delim=target.label_delim)
+            columns = earlier.columns if set(earlier.columns) == set(target.columns) else target.columns
+            target = replace(earlier, columns=columns, label_delim=target.label_delim)
         else:
-            print(f"The encoder of {self.start} gets a new head, for these labels and options.")
+            say(f"The encoder of {self.start} gets a new head, for these labels and options.")
             if lost := target.lacks(earlier.labels):
                 warnings.warn(f"No row has the earlier labels {lost[:10]}, so the new model lacks them.", stacklevel=1)
             self.options.setdefault("chunk_pool", "auto")
         history = saved.history if given.keys().isdisjoint({"valid_col", "splitter"}) else History()
         dls, n_moved = with_sides_kept(dls, history, target, keeps_validation="valid_pct" not in given)
-        has_all_rows = np.isin(saved.history.training_keys, short_keys(corpus_of(dls).keys)).all()
+        corpus = corpus_of(dls, history=saved.history)
+        self.adds_to_model = bool(self.keeps_head and saved.config.words and corpus.n_missing_documents)
+        has_all_rows = not self.adds_to_model and np.isin(saved.history.training_keys, short_keys(corpus.keys)).all()
         if saved.history.has_untrained_encoder and has_all_rows and isinstance(saved.config.pool, str):
             self._as_new = {"chunk_pool": "auto", "words": saved.config.fits_words}
             if self.keeps_head:
                 self._as_new |= {"pool": saved.config.pool, "descriptions": saved.config.described or None}
         if n_moved:
-            print(f"{n_moved:,} row(s) stay on the side of the split that they had in {self.start}.")
+            say(f"{n_moved:,} row(s) stay on the side of the split that they had in {self.start}.")
         return dls
 
     def learn_from_all_if_few(self, trains_encoder: bool) -> bool:
@@ -128,7 +166,7 @@ class Recipe:
         is_few = len(corpus.keys) < (FEW_TO_TRAIN_AGAIN if trains_encoder else FEW_WHEN_FROZEN)
         if not is_few or corpus.has_own_split or self.has_own_share:
             return False
-        if is_saved_model(chunker_of(self.dls).arch) and self._as_new is None:
+        if is_saved_model(chunker_of(self.dls).arch) and self._as_new is None and not self.adds_to_model:
             return False
         self.dls = split_anew(self.dls, all_rows(self.dls), np.zeros(len(corpus.keys), bool), corpus.target)
         return True
@@ -149,10 +187,14 @@ class Recipe:
 
 def continue_longdoc(
     dir: str | Path,  # A saved model
-    source: Any,  # A DataFrame, the file of a table, or a folder with one for each label
+    source: Any,  # A DataFrame, the file of a table, a list of those, or a folder with one for each label
     seed: int | None = None,  # For the split, and for a new head
+    new_labels: bool = False,  # Whether `source` may have labels that the model lacks
     **options: Any,  # For `longdoc_learner`, and for the factory that reads `source`
 ) -> LongDocLearner:
     "A learner that goes on from the model in `dir`: whole if it has the labels of `source`, or else with a new head."
-    recipe = Recipe(Path(source).expanduser() if isinstance(source, str) else source, find_model(dir), seed, **options)
+    source = Path(source).expanduser() if isinstance(source, str) else source
+    recipe = Recipe(source, find_model(dir), seed, new_labels=new_labels, **options)
+    if recipe.adds_to_model:  # or a correction that is drawn for validation would not be learnt
+        recipe.learn_from_all_if_few(trains_encoder=False)
     return recipe.learner(recipe.dls)

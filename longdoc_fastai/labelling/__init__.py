@@ -1,0 +1,1 @@
+"""The labelling widget: what it asks, suggests and reports."""

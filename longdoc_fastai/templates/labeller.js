@@ -1,0 +1,300 @@
+// The page of `Labeller`. Whatever comes from a document or a question is set as text, and never as markup.
+
+const BLOCK_LENGTH = 2000; // The document is laid out in blocks, so that a highlight redraws only a few
+const CONTEXT_LENGTH = 110;
+const MOST_MATCHES = 500;
+
+function make(tag, className, ...children) {
+  const element = document.createElement(tag);
+  element.className = className;
+  element.append(...children);
+  return element;
+}
+
+function button(className, label, key, action) {
+  const element = make("button", className, ...(key ? [make("kbd", "", key)] : []), label);
+  element.addEventListener("click", action);
+  return element;
+}
+
+const inOneLine = (text) => text.replace(/\s+/g, " ");
+const percent = (share) => (share == null ? "" : `${Math.round(100 * share)}%`);
+
+/** The whole document, with a search box. `onSelect` gets the start and the end of text that is selected. */
+class DocumentPane {
+  constructor(onSelect) {
+    this.search = Object.assign(make("input", ""), { type: "search", placeholder: "Search the document ( / )" });
+    this.count = make("span", "ld-quiet");
+    this.body = make("div", "ld-text");
+    this.element = make("section", "ld-document", make("div", "ld-row", this.search, this.count), this.body);
+    this.show("");
+
+    this.search.addEventListener("input", () => this.find());
+    this.search.addEventListener("keydown", (event) => {
+      if (event.key === "Enter") this.showMatch(this.match + (event.shiftKey ? -1 : 1));
+    });
+    this.body.addEventListener("mouseup", () => {
+      const span = this.selectedSpan();
+      if (span && this.text.slice(span.start, span.end).trim()) onSelect(span);
+    });
+  }
+
+  show(text) {
+    Object.assign(this, { text, blocks: [], painted: new Set(), spans: [], matches: [], match: 0 });
+    let start = 0;
+    for (const [number, page] of text.split("\f").entries()) {
+      for (let from = 0; from < page.length; ) {
+        const lineEnd = page.indexOf("\n", from + BLOCK_LENGTH);
+        const to = lineEnd < 0 ? page.length : lineEnd + 1;
+        const element = make("div", "ld-block", page.slice(from, to));
+        if (from === 0 && page.length < text.length) element.dataset.page = `Page ${number + 1}`;
+        this.blocks.push({ element, start: start + from, end: start + to });
+        from = to;
+      }
+      start += page.length + 1;
+    }
+    this.body.replaceChildren(this.blocks.reduce((all, block) => (all.append(block.element), all), new DocumentFragment()));
+  }
+
+  selectedSpan() {
+    const selection = window.getSelection();
+    if (selection.isCollapsed) return null;
+    const range = selection.getRangeAt(0);
+    const touched = this.blocks.filter((block) => range.intersectsNode(block.element));
+    if (!touched.length) return null;
+    const offsetIn = (block, node, offset, otherwise) => {
+      if (!block.element.contains(node)) return otherwise;
+      const before = new Range();
+      before.setStart(block.element, 0);
+      before.setEnd(node, offset);
+      return block.start + before.toString().length;
+    };
+    const [first, last] = [touched[0], touched.at(-1)];
+    const start = offsetIn(first, range.startContainer, range.startOffset, first.start);
+    const end = offsetIn(last, range.endContainer, range.endOffset, last.end);
+    selection.removeAllRanges();
+    return { start, end };
+  }
+
+  find() {
+    const words = this.search.value.split(/\s+/).filter(Boolean);
+    const pattern = new RegExp(words.map((word) => word.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&")).join("\\s+"), "gi");
+    this.matches = [];
+    for (const found of words.length ? this.text.matchAll(pattern) : []) {
+      if (this.matches.push({ start: found.index, end: found.index + found[0].length }) === MOST_MATCHES) break;
+    }
+    this.showMatch(0);
+  }
+
+  showMatch(number) {
+    const total = this.matches.length;
+    this.match = total ? (number + total) % total : 0;
+    const more = total === MOST_MATCHES ? " or more" : "";
+    this.count.textContent = total ? `${this.match + 1} of ${total}${more}` : this.search.value.trim() ? "Not found" : "";
+    this.highlight(this.spans);
+    if (total) this.scrollTo(this.matches[this.match].start);
+  }
+
+  highlight(spans) {
+    this.spans = spans;
+    const found = this.matches.map((one, i) => ({ ...one, kind: i === this.match ? "ld-this-match" : "ld-match" }));
+    for (const block of this.blocks) {
+      const own = [...spans, ...found].filter((span) => span.start < block.end && span.end > block.start);
+      if (!own.length && !this.painted.delete(block)) continue;
+      if (own.length) this.painted.add(block);
+      const inside = own.flatMap((span) => [span.start, span.end]).filter((cut) => cut > block.start && cut < block.end);
+      const cuts = [...new Set([block.start, ...inside, block.end])].sort((a, b) => a - b);
+      const pieces = cuts.slice(1).map((end, i) => {
+        const kinds = own.filter((span) => span.start < end && span.end > cuts[i]).map((span) => span.kind);
+        const piece = make("span", kinds.join(" "), this.text.slice(cuts[i], end));
+        piece.dataset.start = cuts[i];
+        return piece;
+      });
+      block.element.replaceChildren(...pieces);
+    }
+  }
+
+  scrollTo(start) {
+    const piece = this.body.querySelector(`[data-start="${start}"]`);
+    if (!piece) return;
+    // Twice, since the blocks get their true height only once they are in view.
+    const centre = () => {
+      this.body.scrollTop += piece.getBoundingClientRect().top - this.body.getBoundingClientRect().top - 120;
+    };
+    centre();
+    requestAnimationFrame(() => requestAnimationFrame(() => piece.isConnected && centre()));
+  }
+}
+
+function figuresPanel(figures, current, wasOpen) {
+  const line = figures.questions?.[current];
+  const own = line?.right == null ? "" : `This question: ${percent(line.right)} right, and ${percent(line["by guessing"])} by guessing; ${line.trend}.`;
+  const progress = figures.n_documents ? `${figures.n_labelled} of ${figures.n_documents} documents have answers. ` : "";
+  const panel = make("div", "ld-figures", make("p", "", progress + (figures.verdict ?? "")), make("p", "", own));
+  if (figures.questions?.length > 1) {
+    const row = (tag, cells) => make("tr", "", ...cells.map((cell) => make(tag, "", String(cell))));
+    const rows = figures.questions.map((one, i) =>
+      row("td", [figures.names[i], one.documents, percent(one.right), percent(one["by guessing"]), one.trend]),
+    );
+    const table = make("table", "", row("th", ["Question", "Documents", "Right", "By guessing", "Trend"]), ...rows);
+    panel.append(Object.assign(make("details", "", make("summary", "", "All questions"), table), { open: wasOpen }));
+  }
+  return panel;
+}
+
+function render({ model, el }) {
+  const pane = new DocumentPane(addSelection);
+  const [asking, below, notice] = [make("div", "ld-asking"), make("div", ""), make("p", "ld-notice")];
+  const root = make("div", "ld-labeller", make("section", "ld-question", asking, notice, below), pane.element);
+  root.tabIndex = 0;
+  root.dataset.lmSuppressShortcuts = "true"; // or JupyterLab takes the keys for its own
+  notice.setAttribute("role", "alert");
+  el.append(root);
+
+  let view, marks, isOffered, waiting, shownDocument;
+  const isMarked = (span) => marks.some((mark) => mark.start === span.start && mark.end === span.end);
+  const textOf = (mark) => mark.text ?? pane.text.slice(mark.start, mark.end);
+
+  function send(action, more = {}) {
+    if (waiting) return;
+    model.send({ action, step: view.step, ...more });
+    waiting = setTimeout(() => {
+      notice.textContent = "That is not saved yet: the kernel is busy or gone. After a restart, run this cell again.";
+    }, 3000);
+  }
+
+  const answer = (number) => send("answer", { answer: number, marks: marks.map(textOf) });
+
+  function setMarks(chosen, scrollTo) {
+    [marks, isOffered] = [chosen, false];
+    draw();
+    if (scrollTo) pane.scrollTo(scrollTo.start);
+  }
+
+  function addSelection(span) {
+    if (!view.is_done) setMarks([...(isOffered ? [] : marks), span]);
+  }
+
+  function choose(passage, addsIt) {
+    const others = marks.filter((mark) => mark.start !== passage.start || mark.end !== passage.end);
+    setMarks(isMarked(passage) && !isOffered ? others : [...(addsIt ? others : []), passage], passage);
+  }
+
+  function passageCard(passage) {
+    const { start, end } = passage;
+    const quoted = make(
+      "div", "",
+      make("span", "ld-quiet", inOneLine(pane.text.slice(Math.max(start - CONTEXT_LENGTH, 0), start)).replace(/^\S*/, "…")),
+      make("span", "ld-own", inOneLine(pane.text.slice(start, end))),
+      make("span", "ld-quiet", inOneLine(pane.text.slice(end, end + CONTEXT_LENGTH)).replace(/\S*$/, "…")),
+    );
+    const title = make("div", "ld-title", `Page ${passage.page}${isMarked(passage) ? " · marked" : ""}`);
+    const card = make("div", `ld-passage${isMarked(passage) ? " ld-chosen" : ""}`, title, quoted);
+    card.addEventListener("click", (event) => choose(passage, event.shiftKey));
+    return card;
+  }
+
+  function ownMark(mark) {
+    const remove = button("", "Remove", "", () => setMarks(marks.filter((other) => other !== mark)));
+    return make("div", "ld-passage ld-chosen ld-selection", make("span", "", inOneLine(textOf(mark))), remove);
+  }
+
+  function moves() {
+    const back = Object.assign(button("", "Back", "←", () => send("back")), { disabled: !view.can_go_back });
+    const undo = Object.assign(button("", "Undo", "U", () => send("undo")), { disabled: !view.can_undo });
+    return make("div", "ld-row", back, ...(view.is_done ? [] : [button("", "Skip", "→", () => send("skip"))]), undo);
+  }
+
+  function drawEnd() {
+    const again = button("ld-answer", `Go to the ${view.n_skipped} skipped`, "", () => send("skipped"));
+    asking.replaceChildren(make("h3", "", "That was the last question."), ...(view.n_skipped ? [again] : []), moves());
+  }
+
+  function drawQuestion() {
+    const answers = view.answers.map((text, i) =>
+      button(`ld-answer${i === view.given ? " ld-given" : ""}`, text, i < 9 ? String(i + 1) : "", () => answer(i)),
+    );
+    const isPassage = (mark) => view.passages.some((one) => one.start === mark.start && one.end === mark.end);
+    const hint = view.passages.length
+      ? "Mark the passage that shows the answer: click one or use ↑ and ↓, or select text in the document."
+      : "No passage has the question's words. Select the text that shows the answer in the document.";
+    asking.replaceChildren(
+      make("div", "ld-quiet ld-place", `${shownDocument.name} · question ${view.number + 1} of ${view.n_questions}`),
+      make("h3", "", view.name),
+      make("p", "ld-wording", view.wording === view.name ? "" : view.wording),
+      make("div", "ld-row ld-buttons", make("div", "ld-row", ...answers), moves()),
+      make("p", "ld-quiet", hint),
+      ...marks.filter((mark) => !isPassage(mark)).map(ownMark),
+      ...view.passages.map(passageCard),
+    );
+    const withKind = (kind) => (span) => ({ ...span, kind });
+    pane.highlight([...view.passages.map(withKind("ld-suggested")), ...marks.map(withKind("ld-marked"))]);
+  }
+
+  function draw() {
+    const hadFocus = root.contains(document.activeElement) && document.activeElement !== pane.search;
+    if (view.is_done) drawEnd();
+    else drawQuestion();
+    if (hadFocus) root.focus({ preventScroll: true });
+  }
+
+  function drawFigures() {
+    const wasOpen = below.querySelector(".ld-figures details")?.open ?? false;
+    below.replaceChildren(figuresPanel(model.get("figures"), view.number, wasOpen));
+    if (view.unread.length) {
+      const summary = make("summary", "", `${view.unread.length} document(s) cannot be read, and are passed over`);
+      below.append(make("details", "ld-quiet", summary, ...view.unread.map((error) => make("p", "", error))));
+    }
+  }
+
+  function update() {
+    clearTimeout(waiting);
+    [view, waiting] = [model.get("question"), null];
+    const isRetry = Boolean(view.problem && marks);
+    if (shownDocument !== model.get("document")) {
+      shownDocument = model.get("document");
+      pane.show(shownDocument.text ?? "");
+    }
+    if (!isRetry) {
+      isOffered = Boolean(view.offers_first);
+      marks = view.is_done ? [] : isOffered ? view.passages.slice(0, 1) : view.marks;
+      pane.search.value = "";
+      pane.find();
+    }
+    notice.textContent = view.problem;
+    root.dataset.step = view.step;
+    root.classList.toggle("ld-done", Boolean(view.is_done));
+    draw();
+    drawFigures();
+    pane.scrollTo((marks[0] ?? view.passages?.[0])?.start);
+  }
+
+  function moveChoice(step) {
+    const next = view.passages.findIndex(isMarked) + step;
+    const passage = view.passages[next < -1 ? view.passages.length - 1 : next];
+    setMarks(passage ? [passage] : [], passage);
+  }
+
+  root.addEventListener("keydown", (event) => {
+    if (event.ctrlKey || event.metaKey || event.altKey) return;
+    event.stopPropagation();
+    if (event.target === pane.search) return event.key === "Escape" ? root.focus() : undefined;
+    const keys = { ArrowLeft: () => send("back"), u: () => send("undo"), U: () => send("undo") };
+    if (!view.is_done) {
+      Object.assign(keys, { ArrowRight: () => send("skip"), "/": () => pane.search.focus() });
+      Object.assign(keys, { ArrowDown: () => moveChoice(1), ArrowUp: () => moveChoice(-1) });
+      view.answers.slice(0, 9).forEach((_, i) => (keys[i + 1] = () => answer(i)));
+    }
+    if (!Object.hasOwn(keys, event.key)) return;
+    event.preventDefault();
+    if (!event.repeat) keys[event.key](); // a key that is held down must not answer unseen questions
+  });
+
+  model.on("change:question", update);
+  model.on("change:figures", drawFigures);
+  update();
+  requestAnimationFrame(() => pane.scrollTo(view.passages?.[0]?.start));
+  return () => clearTimeout(waiting);
+}
+
+export default { render };
