@@ -12,7 +12,7 @@ from types import SimpleNamespace
 
 import pandas as pd
 import pytest
-from helpers import CUES, SAVED, words
+from helpers import SAVED, words
 from openpyxl import load_workbook
 from processes import start_ranks
 from targets import KINDS, noisy_df, trained
@@ -46,16 +46,16 @@ def n_read(monkeypatch):
     return calls
 
 
-def test_a_corrected_workbook_stays_and_an_unchanged_one_is_replaced(model, n_read):
+def test_a_workbook_with_a_note_stays_and_an_unchanged_one_is_replaced(model, n_read):
     command = ["predict", model, "new.csv", "--out", "answers.xlsx"]
     longdoc(*command), longdoc(*command)
     book = load_workbook("answers.xlsx")
-    book["Answers"]["B2"] = "corrected"
+    book["Answers"]["M2"] = "my note"
     book.save("answers.xlsx")
     assert "--overwrite" in longdoc(*command, fails=True).stderr and n_read.count == 160
-    assert pd.read_excel("answers.xlsx").label[0] == "corrected"
+    assert load_workbook("answers.xlsx")["Answers"]["M2"].value == "my note"
     longdoc(*command, "--overwrite")
-    assert pd.read_excel("answers.xlsx").label[0] in CUES
+    assert load_workbook("answers.xlsx")["Answers"]["M2"].value is None
 
 
 @pytest.mark.parametrize(
@@ -138,8 +138,8 @@ def test_after_a_kill_it_goes_on_and_reads_an_edited_file_again(model, n_read):
 def test_a_file_that_is_saved_meanwhile_stays_and_costs_no_answer(model, n_read):
     n_read.stop = lambda: Path("out.csv").write_text("mine")
     longdoc("predict", model, "new.csv", "--out", "out.csv", fails=True)
-    longdoc("predict", model, "new.csv", "--out", "other.xlsx")
-    assert (Path("out.csv").read_text(), len(pd.read_excel("other.xlsx")), n_read.count) == ("mine", 80, 80)
+    longdoc("predict", model, "new.csv", "--out", "other.parquet")
+    assert (Path("out.csv").read_text(), len(pd.read_parquet("other.parquet")), n_read.count) == ("mine", 80, 80)
 
 
 def test_a_file_that_another_program_holds_costs_no_answer(model, n_read, monkeypatch):

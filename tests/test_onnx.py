@@ -91,7 +91,7 @@ def test_int8_from_the_command_line_and_a_process_without_torch(arch):
         main("predict export a.pdf --out a.xlsx --evidence --review 0.8".split(), standalone_mode=False)
         print(*{"torch", "fastai", "transformers"} & set(sys.modules))"""
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
-    assert run.stdout.split() == [table.prediction[0]] == pd.read_excel("a.xlsx").prediction.tolist(), run.stderr
+    assert run.stdout.split() == [table.prediction[0]] == pd.read_excel("a.xlsx").answer.tolist(), run.stderr
 
     assert "holds a saved model" in longdoc("export", "model", "--out", "model", fails=True).stderr
     for opener, folder, message in ((Predictor, "model", "longdoc export"), (load_longdoc, "export", "for Predictor")):

@@ -13,8 +13,9 @@ from helpers import CUES, TINY_BERT, make_quick_learner, weights
 from office import CLAUSES, SCAN, write_contracts, write_pdf
 from openpyxl import load_workbook
 from openpyxl.utils.escape import unescape
-from targets import KINDS, noisy_df, trained
+from targets import noisy_df, trained
 from test_cli import longdoc, small
+from workbooks import answers_in, edit
 
 from longdoc_fastai import ChunkedTextDataLoaders, load_longdoc, longdoc_learner
 from longdoc_fastai.cli import learners
@@ -39,44 +40,23 @@ def test_the_whole_job():
     new = write_contracts("new", 18, first=100).set_index("file")
     write_pdf("new/scan.pdf", [SCAN])
     run = as_a_user("predict", "model", "new", "--out", "answers.xlsx", "--evidence", "--review", "0.7", exit_code=1)
-    answers, passages = pd.read_excel("answers.xlsx", sheet_name=None, index_col=0).values()
+    answers = answers_in("answers.xlsx").set_index("file")
     assert "scan.pdf" in run.stderr and answers.index[0] == "scan.pdf" and "OCR" in answers.error.iloc[0]
-    assert answers.label[1:].to_dict() == new.label.to_dict() == answers.prediction[1:].to_dict()
-    assert answers.needs_review.is_monotonic_decreasing and not answers.needs_review.all()
-    assert (
-        passages.passage.to_dict() == new.label.map(CLAUSES).to_dict() and passages.page.to_dict() == new.page.to_dict()
-    )
+    expected = new.assign(passage=new.label.map(CLAUSES)).rename(columns={"label": "answer"})
+    assert answers[1:][list(expected)].to_dict() == expected.to_dict()
+    needs_review = pd.read_excel("answers.xlsx", "Scores").needs_review
+    assert needs_review.is_monotonic_decreasing and not needs_review.all()
 
-    book = load_workbook("answers.xlsx")
-    assert all(
-        sheet.freeze_panes and sheet.auto_filter.ref and sheet.column_dimensions["A"].width > 10 for sheet in book
+    edit(
+        "answers.xlsx",
+        lambda row: {"answer": "other"} if row["file"] in new.index[:6] else row["answer"] and {"checked": "x"},
     )
-    for row in range(3, 9):
-        book["Answers"].cell(row, 2).value = "other"
-    book.save("answers.xlsx")
-    result = longdoc("train", "answers.xlsx", "--folder", "new", "--from", "model", "--out", "next", "--epochs", 0)
+    options = ["--folder", "new", "--from", "model", "--out", "next", "--epochs", 0, "--new-labels"]
+    result = longdoc("train", "answers.xlsx", *options)
     assert "new head" in result.stderr and load_longdoc("next").target.labels == ["lease", "loan", "other"]
     new.to_csv("truth.csv")
     result = longdoc("evaluate", "model", "truth.csv", "--folder", "new", "--out", "test.html")
     assert "gets 100% of the answers right" in result.stdout and Path("test.html").exists()
-
-
-@pytest.mark.parametrize("source", ["in", "new.csv"])
-@pytest.mark.parametrize("kind", KINDS)
-def test_the_first_sheet_is_a_table_of_labels(arch, kind, source):
-    (learn := trained(arch, kind)).save_pretrained("model")
-    (df := noisy_df(30, seed=1).assign(id=[f"{i:03}.txt" for i in range(30)])).to_csv("new.csv")
-    Path("in").mkdir()
-    for row in df.itertuples():
-        Path("in", row.id).write_text(row.text)
-    longdoc(
-        "predict", "model", source, "--out", "answers.xlsx", "--top", 2, *["--review", 0.8] * (kind != "regression")
-    )
-    folder = {"folder": Path("in")} if source == "in" else {}
-    found = load_longdoc("model").evaluate("answers.xlsx", **folder).summary.iloc[0]
-    assert found == pytest.approx(float(kind != "regression"), abs=1e-5)
-    again = learners.make_learner(Path("answers.xlsx"), start=Path("model"), **folder)
-    assert again.target == learn.target and torch.equal(weights(again.model), weights(learn.model))
 
 
 def test_text_stays_text_in_the_workbook():
@@ -87,7 +67,7 @@ def test_text_stays_text_in_the_workbook():
     book = load_workbook("answers.xlsx")
     assert {cell.data_type for sheet in book for row in sheet for cell in row} <= {"s", "n", "b"}
     assert [cell.value for cell in book["Passages"]["E"][1:5]] == texts[:4]
-    assert unescape(list(book["Answers"].values)[5][-1]).startswith("a\x01b\x0c")
+    assert unescape(list(book["Texts"].values)[5][2]).startswith("a\x01b\x0c")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
@@ -98,7 +78,9 @@ def test_a_name_in_a_code_page_costs_no_answer(arch):
     assert learn.predict_df(Path("in")).index.tolist() == learn.evidence_df(Path("in")).document.tolist() == [name]
     for suffix in ("xlsx", "csv", "jsonl", "parquet"):
         longdoc("predict", "model", "in", "--out", f"out.{suffix}", "--evidence")
-    assert pd.read_excel("out.xlsx").n_tokens.tolist() == pd.read_parquet("out.parquet").n_tokens.tolist() == [4]
+    assert (
+        pd.read_excel("out.xlsx", "Scores").n_tokens.tolist() == pd.read_parquet("out.parquet").n_tokens.tolist() == [4]
+    )
 
 
 @pytest.mark.parametrize("suffix", ["csv", "jsonl", "parquet"])
@@ -144,7 +126,7 @@ def test_early_stopping_keeps_the_best_epoch_and_leaves_the_users_files(arch):
 def test_going_on_never_validates_on_what_was_trained_on(arch):
     trained(arch, "single").save_pretrained("model")
     (df := noisy_df(200).drop(columns="is_valid").replace({"label": {CUES[0]: "pink"}})).to_csv("more.csv")
-    learn = learners.make_learner(Path("more.csv"), start=Path("model"))
+    learn = learners.make_learner(Path("more.csv"), start=Path("model"), new_labels=True)
     assert set(learn.dls.valid_ds.items.text).isdisjoint(df.text[:60]) and "pink" in learn.target.labels
     assert torch.equal(weights(learn.model.encoder), weights(trained(arch, "single").model.encoder))
 
@@ -155,25 +137,6 @@ def test_going_on_twice_remembers_the_first_training(arch):
     longdoc("train", "more.csv", "--from", "first", "--out", "second", "--epochs", 0, "--freeze-epochs", 1)
     with pytest.raises(ValueError, match=r"60 document\(s\) are left out, because the model was trained on them"):
         load_longdoc("second").evaluate(noisy_df(200)[:60])
-
-
-def test_a_models_own_answers_are_not_taken_for_checked_labels(arch):
-    trained(arch, "single").save_pretrained("model")
-    noisy_df(60, seed=7).to_csv("new.csv")
-    longdoc("predict", "model", "new.csv", "--out", "answers.xlsx")
-    options = ["--from", "model", "--out", "next", "--epochs", 0, "--freeze-epochs", 1]
-    assert "checked every row" in longdoc("train", "answers.xlsx", *options).stderr
-    assert "checked every row" in Path("next/report.html").read_text()
-    assert "may not hold" in longdoc("predict", "next", "new.csv", "--review", 0.3).stderr
-    assert "checked every row" in longdoc("evaluate", "model", "answers.xlsx").stdout
-    pd.read_excel("answers.xlsx").drop(columns="n_chunks").to_csv("checked.csv")
-    assert "checked every row" not in longdoc("train", "checked.csv", *options).stderr
-
-
-def test_the_report_of_folds_says_whose_labels_they_are(arch):
-    noisy_df(24).drop(columns="is_valid").assign(prediction="red", n_tokens=9, n_chunks=1).to_csv("answers.csv")
-    longdoc("train", "answers.csv", "--arch", arch, "--out", "model", "--epochs", 0, "--freeze-epochs", 1, "--folds", 2)
-    assert "checked every row" in Path("model/report.html").read_text()
 
 
 def test_a_checked_table_still_loses_its_unreadable_files(arch):

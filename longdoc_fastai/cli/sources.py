@@ -26,7 +26,7 @@ from ..storage.config import holds_export, open_stored
 from ..targets.kinds import Target
 from ..text.keys import short_keys
 from ..text.tokens import is_saved_model
-from ..utils.own_output import check_replaceable, is_own_output
+from ..utils.own_output import check_replaceable
 
 # %% ../../nbs/cli/00_sources.ipynb #c6e5e89b
 def table_arguments(options: dict[str, Any]) -> dict[str, Any]:
@@ -97,7 +97,7 @@ def check_output(out: Path, source: Path | list[Path], overwrite: bool = False) 
     "Refuse to write the file `out` where that would fail, or lose the input or somebody's work."
     if out.is_file() and any(map(out.samefile, filter(Path.exists, source if isinstance(source, list) else [source]))):
         raise ValueError(f"{out} is the input, which would be lost. Give --out another name.")
-    if out.is_file() and not is_own_output(out) and _holds_labels(out):
+    if out.is_file() and _holds_labels(out):
         raise FileExistsError(
             f"{out} holds answers that a person has checked, and no command replaces those. Give --out another name. "
             f"To show them in a new workbook, pass --labels {out}."

@@ -144,8 +144,10 @@ function figuresPanel(figures, current, wasOpen) {
 
 function render({ model, el }) {
   const pane = new DocumentPane(addSelection);
-  const [asking, below, notice] = [make("div", "ld-asking"), make("div", ""), make("p", "ld-notice")];
-  const root = make("div", "ld-labeller", make("section", "ld-question", asking, notice, below), pane.element);
+  const [asking, cards, below] = [make("div", ""), make("div", "ld-cards"), make("div", "")];
+  const notice = make("p", "ld-notice");
+  const columns = make("div", "ld-columns", make("section", "ld-question", asking, notice, cards), pane.element);
+  const root = make("div", "ld-labeller", columns, below);
   root.tabIndex = 0;
   root.dataset.lmSuppressShortcuts = "true"; // or JupyterLab takes the keys for its own
   notice.setAttribute("role", "alert");
@@ -216,7 +218,7 @@ function render({ model, el }) {
     );
     const isPassage = (mark) => view.passages.some((one) => one.start === mark.start && one.end === mark.end);
     const hint = view.passages.length
-      ? "Mark the passage that shows the answer: click one or use ↑ and ↓, or select text in the document."
+      ? "Mark the evidence: click a passage, use ↑ and ↓, or select text in the document."
       : "No passage has the question's words. Select the text that shows the answer in the document.";
     asking.replaceChildren(
       make("div", "ld-quiet ld-place", `${shownDocument.name} · question ${view.number + 1} of ${view.n_questions}`),
@@ -224,9 +226,8 @@ function render({ model, el }) {
       make("p", "ld-wording", view.wording === view.name ? "" : view.wording),
       make("div", "ld-row ld-buttons", make("div", "ld-row", ...answers), moves()),
       make("p", "ld-quiet", hint),
-      ...marks.filter((mark) => !isPassage(mark)).map(ownMark),
-      ...view.passages.map(passageCard),
     );
+    cards.replaceChildren(...marks.filter((mark) => !isPassage(mark)).map(ownMark), ...view.passages.map(passageCard));
     const withKind = (kind) => (span) => ({ ...span, kind });
     pane.highlight([...view.passages.map(withKind("ld-suggested")), ...marks.map(withKind("ld-marked"))]);
   }
@@ -266,6 +267,7 @@ function render({ model, el }) {
     root.classList.toggle("ld-done", Boolean(view.is_done));
     draw();
     drawFigures();
+    cards.scrollTop = 0;
     pane.scrollTo((marks[0] ?? view.passages?.[0])?.start);
   }
 
