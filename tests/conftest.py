@@ -62,4 +62,5 @@ def token_cache(tmp_path_factory, monkeypatch):
     """Keeps the tests out of the user's own cache."""
     folder = tmp_path_factory.mktemp("tokens")
     monkeypatch.setenv("LONGDOC_TOKEN_CACHE", str(folder))
+    monkeypatch.setenv("LONGDOC_OCR", "off")  # test_scans.py turns it on
     return folder

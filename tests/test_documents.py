@@ -15,7 +15,7 @@ from docx.opc.packuri import PackURI
 from docx.opc.part import Part
 from docx.oxml import parse_xml
 from helpers import make_quick_learner, words
-from office import SCAN, write_docx, write_pdf
+from office import SCAN, compound_file, write_docx, write_pdf
 from pandas.testing import assert_frame_equal
 from PIL import Image
 
@@ -60,12 +60,16 @@ def test_a_word_file_reads_as_word_shows_it():
 
 def write_bad_files(folder):
     (folder := Path(folder)).mkdir(exist_ok=True, parents=True)
-    pdf, word = write_pdf(folder / "pdf.txt", [LONG]).read_bytes(), write_docx(folder / "word.pdf", [LONG]).read_bytes()
+    pdf, word = write_pdf(folder / "cut.pdf", [LONG]).read_bytes(), write_docx(folder / "cut.docx", [LONG]).read_bytes()
     write_pdf(folder / "scan.pdf", [SCAN, [SCAN, "ACME-0001"]])
     write_pdf(folder / "partly.pdf", [LONG, SCAN, LONG])
     write_pdf(folder / "locked.pdf", [LONG], password="secret")
     contents = {"cut.pdf": pdf[:300], "cut.docx": word[:900], "empty.pdf": b"", "text.docx": b"Rent"}
-    contents |= {"locked.docx": b"\xd0\xcf\x11\xe0" + bytes(600), "~$lease.docx": b"\x04Anna", "old.doc": b"\xd0\xcf"}
+    contents |= {
+        "locked.docx": compound_file({"EncryptedPackage": b"secret"}),
+        "~$lease.docx": b"\x04Anna",
+        "old.doc": b"\xd0\xcf",
+    }
     for name, content in contents.items():
         (folder / name).write_bytes(content)
     with zipfile.ZipFile(folder / "bomb.docx", "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
@@ -74,9 +78,9 @@ def write_bad_files(folder):
         "scan.pdf": "OCR",
         "partly.pdf": "page 2 of 3.*OCR",
         "bomb.docx": "unpacks to 40 MB",
-        "old.doc": "as .docx",
+        "old.doc": "damaged",
     }
-    causes |= dict.fromkeys(["pdf.txt", "word.pdf", "text.docx"], "wrong extension")
+    causes |= {"text.docx": "wrong extension"}
     causes |= dict.fromkeys(["locked.pdf", "locked.docx"], "password") | dict.fromkeys(
         ["cut.pdf", "cut.docx"], "damaged"
     )
@@ -94,7 +98,7 @@ def test_a_bad_file_is_named_with_its_cause_and_costs_no_other_its_answer(arch):
     assert_frame_equal(table.loc[["good.pdf"], alone.columns].reset_index(drop=True), alone, check_dtype=False)
     with pytest.raises(ValueError, match="OCR"):
         learn.predict_df(Path("in/scan.pdf"))
-    with pytest.warns(UserWarning, match="picture on page 2"):
+    with pytest.warns(UserWarning, match="on page 2 of"):
         assert read_document("in/partly.pdf", allow_scans=True).count("\f") == 2
 
 
@@ -119,9 +123,9 @@ def test_before_training_all_bad_files_are_reported_at_once(arch):
     for name in ("red/a", "green/b"):
         write_docx(f"in/{name}.docx", [name])
     options = {"arch": arch, "max_chars": 5000, "valid_pct": 0}
-    with pytest.raises(ValueError) as error, pytest.warns(UserWarning, match="Skipped 2 file"):
+    with pytest.raises(ValueError) as error, pytest.warns(UserWarning, match="Skipped 1 file"):
         ChunkedTextDataLoaders.from_folder("in", **options)
-    assert [name for name in causes if name not in str(error.value)] == ["old.doc", "~$lease.docx"]
+    assert [name for name in causes if name not in str(error.value)] == ["~$lease.docx"]
     with pytest.warns(UserWarning):
         assert len(ChunkedTextDataLoaders.from_folder("in", skip_bad=True, **options).train_ds) == 2
 
@@ -160,7 +164,7 @@ def test_rows_without_a_file_are_listed_and_no_name_leads_out(arch):
 def test_many_files_are_read_in_order_by_other_processes_which_may_crash(monkeypatch):
     paths = [write_pdf(f"{i}.pdf", [f"file {i}"]) for i in range(20)]
     shutil.copy(write_pdf("cover.pdf", [[SCAN, "Cover"], "file 3"]), paths[3])
-    with pytest.warns(UserWarning, match="3.pdf has little but a picture on page 1"):
+    with pytest.warns(UserWarning, match="3.pdf has a scan.* on page 1"):
         texts = list(many_documents.read_each(paths, allow_scans=True))
     assert [text[-2:].strip() for text in texts] == list(map(str, range(20)))
     with pytest.raises(ValueError, match="page 1 of 2.*allow_scans"):
@@ -177,7 +181,7 @@ def test_no_picture_passes_for_a_page_that_was_read(arch):
     stamped, learn = write_pdf("stamped.pdf", ["red green blue", [SCAN, "Page 2"]]), make_quick_learner(arch)
     with pytest.raises(ValueError, match="page 2 of 2.*allow_scans"):
         learn.predict_df(stamped)
-    with pytest.warns(UserWarning, match="picture on page 2"):
+    with pytest.warns(UserWarning, match="on page 2 of"):
         assert learn.predict_df(stamped, allow_scans=True).n_tokens[0] > 0
     Path("scan.html").write_text("<IMG src=page.png>")
     with pytest.raises(ValueError, match="OCR"):

@@ -264,7 +264,7 @@ def test_a_messy_folder_reads_as_a_clean_one(arch):
         "valid/1/d.txt.gz": gzip.compress(b"NA"),
     }
     system = ["Train/1/.DS_Store", "Train/1/._c.html", "Train/1/Thumbs.db", "Train/.git/a.txt", "__MACOSX/1/a.txt"]
-    others = ["README.md", "Train/1/logo.png", "test/1/e.txt"]
+    others = ["README.md", "Train/1/logo.svg", "test/1/e.txt"]
     folder = make_folder(files | dict.fromkeys(system + others, b"\0\xff"))
     Path(folder, "Train/1/loop").symlink_to("..")
     with pytest.warns(UserWarning, match="Skipped 3 file"):

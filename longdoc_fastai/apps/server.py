@@ -8,6 +8,7 @@ __all__ = ['Limits', 'why_refused', 'Options', 'Texts', 'Files', 'make_app', 'se
 # %% ../../nbs/apps/01_server.ipynb #7848b54c
 import asyncio
 import json
+import os
 import re
 import warnings
 from collections.abc import Collection, Iterator
@@ -140,10 +141,10 @@ class Texts(Options):
 
 
 class Files(Options):
-    "Documents as PDF, Word, HTML, Markdown or text files."
+    "Documents as files, such as PDF, Word, mail, HTML or text."
 
     files: list[UploadFile]
-    allow_scans: bool = Field(False, description="Answer from a PDF's other pages, though some are scans.")
+    allow_scans: bool = Field(False, description="Answer from a file's other pages, if some cannot be read by OCR.")
 
 
 @contextmanager
@@ -229,6 +230,7 @@ def serve(
     folder: Path, host: str, port: int, limits: Limits, threads: int | None = None, hosts: Collection[str] = ()
 ) -> None:
     "Serve the export in `folder` until the process is stopped."
+    os.environ.setdefault("LONGDOC_OCR_CACHE", "off")  # an upload leaves nothing behind
     app = make_app(Predictor(folder, threads=threads, max_chars=limits.max_bytes), limits, [host, *hosts])
     with warnings.catch_warnings(action="ignore"):
         uvicorn.run(app, host=host, port=port)

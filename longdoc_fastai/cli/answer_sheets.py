@@ -17,6 +17,7 @@ import pandas as pd
 from openpyxl.utils import get_column_letter
 
 from ..corpus.checked import FINGERPRINT, CheckedAnswer, fingerprint, text_id
+from ..io.archives import file_holding
 from ..io.sheets import Sheet
 from ..io.tables import as_text, is_missing
 from ..io.workbooks import MOST_CHARS
@@ -106,14 +107,18 @@ def _questions_sheet(asked: Questionnaire) -> tuple[Sheet, str]:
     return Sheet(table), f"OFFSET({own_row},COUNTA(OFFSET({own_row},{table.shape[1]})))"
 
 # %% ../../nbs/cli/01_answer_sheets.ipynb #bff8f558
+def _page_of(passage: Mapping[str, Any]) -> int | str:
+    return f"{passage['page']} (OCR)" if passage.get("from_ocr") else passage["page"]
+
+
 def _passage_cells(passages: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
     texts = [" ".join(one["passage"].split()) for one in passages]
     if len(passages) < 2:
-        return {"page": passages[0]["page"], "passage": texts[0]} if passages else {}
+        return {"page": _page_of(passages[0]), "passage": texts[0]} if passages else {}
     numbered = "\n\n".join(f"[{number}] {text}" for number, text in enumerate(texts, 1))
     if len(numbered) > MOST_CHARS // 2:
         raise ValueError(f"{len(passages)} passages don't fit a cell. Lower --top, or write CSV.")
-    return {"page": ", ".join(str(one["page"]) for one in passages), "passage": numbered}
+    return {"page": ", ".join(str(_page_of(one)) for one in passages), "passage": numbered}
 
 
 def _rows_of(
@@ -156,7 +161,7 @@ def answer_sheets(
     for document in documents:
         own = list(_rows_of(document, asked, by_cell))
         link = (
-            _file_link(document.item, out)
+            _file_link(file_holding(document.item), out)
             if isinstance(document.item, Path)
             else text_links.get(own[0].get("text_id", ""))
         )
@@ -218,4 +223,6 @@ def passages_sheet(passages: pd.DataFrame, names: pd.Series, order: pd.Index) ->
     lines = pd.Series([" ".join(text.split()) for text in sheet.passage], sheet.index, object)
     sheet = sheet.assign(document=names.loc[sheet.document].set_axis(sheet.index), passage=lines)
     columns = ["document", "label", "answer", "probability", "page", "passage", "p_evidence", "score", "start", "end"]
+    if "from_ocr" in sheet:
+        sheet, columns = sheet.assign(from_ocr=sheet.from_ocr.eq(True)), [*columns, "from_ocr"]
     return sheet[[name for name in columns if name not in ("answer", "p_evidence") or sheet[name].notna().any()]]

@@ -100,8 +100,8 @@ def _command(function: Callable[..., object]) -> click.Command:
 def main() -> None:
     """Classify long documents with a pretrained encoder.
 
-    A SOURCE is a table (CSV, TSV, JSON Lines, Parquet, Excel, or a saved HuggingFace data set) or a folder of PDF,
-    Word, HTML, Markdown or text files.
+    A SOURCE is a table (CSV, TSV, JSON Lines, Parquet, Excel, or a saved HuggingFace data set) or a folder or ZIP
+    archive of documents: PDF, Word, ODT, RTF, mail, HTML, text or scans.
     """
 
 # %% ../../nbs/cli/08_app.ipynb #73460314
@@ -119,7 +119,7 @@ _sources = click.argument("source", type=_EXISTING, nargs=-1, required=True)
 _files = _options(
     click.option("--encoding", help="Needed only if it is guessed wrongly."),
     click.option("--max-chars", type=int, help="The limit on one document's length.  [default: 50000000]"),
-    click.option("--allow-scans", is_flag=True, help="Read a PDF's other pages, though some are scans."),
+    click.option("--allow-scans", is_flag=True, help="Read a file's other pages, if some cannot be read by OCR."),
 )
 _reading = _options(
     _files, click.option("--token-budget", type=int, help="The most tokens whose activations are alive at once.")

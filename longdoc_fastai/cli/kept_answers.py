@@ -13,6 +13,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
+from ..io.archives import file_holding
 from ..text.chunks import Sections
 from ..text.keys import text_key
 
@@ -22,7 +23,7 @@ def item_key(item: str | Sections | Path) -> bytes:
     if not isinstance(item, Path):
         return text_key(item)
     try:
-        facts = item.stat()
+        facts = file_holding(item).stat()
     except OSError:  # reading it will say why
         return b""
     return text_key(Sections([str(item.absolute()), str(facts.st_size), str(facts.st_mtime_ns)]))

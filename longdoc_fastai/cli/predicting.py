@@ -109,6 +109,8 @@ class _Answering:
         if answers:
             shares = dict.fromkeys(table.select_dtypes("float32"), "float32")
             table = pd.DataFrame([one["row"] for one in answers]).astype(shares)
+        if any(isinstance(item, Path) for item in items):  # every group of files needs the same columns
+            table["ocr_pages"] = pd.Series([one["row"].get("ocr_pages", "") for one in answers], table.index, object)
         passages = [row | {"document": place} for place, one in enumerate(answers) for row in one["passages"]]
         return Answers.of(items, table, passages, [one if isinstance(one, Exception) else None for one in found])
 

@@ -137,7 +137,9 @@ TEXT: Any = -1  # the name of the documents' column, which no id column has
 
 
 def _files(source: Path, max_chars: int, as_paths: bool, encoding: str | None = None) -> Iterator[dict[Hashable, Any]]:
-    folder, files = (source, documents_in(source)) if source.is_dir() else (source.parent, [Path(source.name)])
+    folder, files = (
+        (source, documents_in(source)) if is_document_folder(source) else (source.parent, [Path(source.name)])
+    )
     for file in files:
         yield {
             "file": file.as_posix(),

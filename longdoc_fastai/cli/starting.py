@@ -15,6 +15,7 @@ from .answer_sheets import answer_sheets, in_review_order, shown_documents
 from .sources import TEXT, check_output, stream_documents, table_arguments
 from ..io.many_documents import listed
 from ..io.sheets import write_workbook
+from ..io.tables import is_document_folder
 from ..predict.first_pass import first_passages
 from ..targets.questionnaire import read_questions
 from ..utils.errors import MAX_CHARS
@@ -50,10 +51,11 @@ def start(
     with writing_table(out, overwrite) as file:
         write_workbook(answer_sheets(documents, asked, [], out), file)
 
+    folder = f" --folder {source}" if is_document_folder(source) else ""
     print(
         f"{out} has {len(asked.questions):,} question(s) for each of {len(table) - len(faults):,} document(s). Choose "
         "the answers for ten documents or more, and in the column mark give the number of the passage that shows each. "
-        f"Then run: longdoc train {out}{f' --folder {source}' if source.is_dir() else ''} --out model --epochs 0"
+        f"Then run: longdoc train {out}{folder} --out model --epochs 0"
     )
     if faults:
         raise ValueError(

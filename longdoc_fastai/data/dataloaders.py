@@ -45,6 +45,7 @@ from longdoc_fastai.data.target_blocks import (
     block_of,
     check_targets,
     descriptions_of,
+    plain_labels,
     reader_for,
     table_target,
     target_of,
@@ -54,6 +55,7 @@ from ..io.folders import read_folder
 from ..io.headers import plain_name
 from ..io.inputs import OwnGetter
 from ..io.tables import as_text, find_column, is_document_folder
+from ..io.tool_exports import without_rejected
 from ..io.workbooks import check_not_cut_by_excel
 from ..model.encoders import DEFAULT_ARCH
 from ..targets.kinds import LabelFlags, Target
@@ -158,6 +160,8 @@ class ChunkedTextDataLoaders(DataLoaders):
         labels = {"label_col": label_col, "y_block": y_block, "vocab": vocab, "absent": absent, "is_lm": is_lm}
         labels = with_questions(labels | {"questions": questions})
         label_cols = [find_column(df, column, "label_col") for column in as_columns(labels["label_col"]) if not is_lm]
+        df = without_rejected(df, label_cols) if label_cols else df
+        df = plain_labels(df, label_cols, labels | {"label_delim": label_delim})
         evidence_col = None if evidence_col is None else find_column(df, evidence_col, "evidence_col")
         if not len(df):
             raise ValueError("There are no training rows: the table is empty. Check how it was read or filtered.")
@@ -227,7 +231,7 @@ class ChunkedTextDataLoaders(DataLoaders):
         "Loaders for a CSV, TSV, JSON Lines, Parquet or Excel file."
         cls._check_options(kwargs, "from_csv")
         _check_one_column(text_col)
-        tables = [one / csv_fname if is_document_folder(one) else one for one in as_tables(path)]
+        tables = [one / csv_fname if is_document_folder(one) and one.is_dir() else one for one in as_tables(path)]
         home = next((one if one.is_dir() else one.parent for one in tables if isinstance(one, Path)), Path())
         label_cols = as_columns(label_col)
         if header is None and (text_col, label_cols) == ("text", ["label"]):
@@ -289,7 +293,8 @@ class ChunkedTextDataLoaders(DataLoaders):
         valid_pct = 0.2 if valid_pct is None else valid_pct
         df = df if valid_col else df.drop(columns="is_valid")
         kwargs.setdefault("may_be_cut", False)
-        return cls.from_df(df, path, valid_pct, seed, valid_col=valid_col, vocab=vocab, max_chars=max_chars, **kwargs)
+        home = path if path.is_dir() else path.parent
+        return cls.from_df(df, home, valid_pct, seed, valid_col=valid_col, vocab=vocab, max_chars=max_chars, **kwargs)
 
     @classmethod
     def _check_options(cls, given: dict[str, Any], factory: str) -> None:

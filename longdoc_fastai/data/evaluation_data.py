@@ -20,9 +20,10 @@ from .block import chunker_of, column_of, columns_of, inputs_of, text_input
 from .labelled_tables import FORM_OPTIONS, read_labelled, with_texts_from
 from .rounds import as_columns
 from .rows import as_frame
-from .target_blocks import block_of, target_transform, with_flags_filled
+from .target_blocks import block_of, plain_labels, target_transform, with_flags_filled
 from ..io.folders import read_folder
 from ..io.tables import as_text, find_column, is_document_folder
+from ..io.tool_exports import without_rejected
 from ..targets.kinds import LabelFlags, Target
 from ..text.unread import is_unread
 from ..utils.errors import check_options
@@ -43,7 +44,8 @@ def _frame(data: Any, target: Target, max_chars: int, text_col: Any, options: di
     if isinstance(data, list | tuple):
         return read_labelled(data, text_col, like, form).df
     if not isinstance(data, str | Path):
-        return as_frame(data)
+        df = without_rejected(as_frame(data), options["label_col"])
+        return plain_labels(df, [column for column in options["label_col"] if column in df], like)
     path = Path(data).expanduser()
     if not is_document_folder(path):
         return read_labelled(path, text_col, like, form).df

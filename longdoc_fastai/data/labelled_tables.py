@@ -17,12 +17,14 @@ import pandas as pd
 
 from ..corpus.checked import CheckedTable, checked_table_in, has_checked_columns, read_checked
 from ..corpus.wide_answers import checked_in_wide, holds_predictions, wide_sheet
+from .marked_rows import with_offsets_as_read
 from .rounds import Rounds, all_questions, label_columns, with_questions
 from .rows import as_frame
-from .target_blocks import wants_class_names, with_typed_labels
+from .target_blocks import plain_labels, wants_class_names, with_typed_labels
 from ..io.folders import FileFinder, read_named
 from ..io.headers import Table
 from ..io.tables import as_text, column_in, find_column, is_missing, read_table
+from ..io.tool_exports import without_rejected
 from ..targets.labels import NumberFormat, loose_form
 from ..utils.errors import MAX_CHARS, name_rows
 from ..utils.progress import say
@@ -83,7 +85,10 @@ def _own_table(
     "A person's own table; or, if it has a model's answers, what they have checked of those."
     sheet = wide_sheet(source) if isinstance(source, Table) else None
     df = sheet if sheet is not None else read_table(source) if isinstance(source, Table) else source
-    df = _without_failed_rows(df)
+    df = without_rejected(_without_failed_rows(df), label_columns(options))
+    if isinstance(source, Table) and options.get("evidence_col") in df and first_col in df and not are_files:
+        df = with_offsets_as_read(df, first_col, options["evidence_col"], source.found.get("returns", {}))
+    df = plain_labels(df, [column for column in label_columns(options) if column in df], options)
     if options.get("is_lm") or (sheet is None and not holds_predictions(df.columns, "n_chunks")):
         return df
     if sheet is None and "checked" not in df:

@@ -123,4 +123,6 @@ def read_text(dataset: Datasets, item: Any) -> str | Sections:
         raise IsADirectoryError(f"{item} is a folder, and this takes one document. Use predict_df for several.")
     items = item.to_frame().T if isinstance(item, pd.Series) else pd.Series([item], dtype=object)
     text = read_texts(dataset, items).iloc[0]
-    return read_document(text, max_chars=text_input(dataset)[0].chunker.max_chars) if isinstance(text, Path) else text
+    return (
+        str(read_document(text, max_chars=text_input(dataset)[0].chunker.max_chars)) if isinstance(text, Path) else text
+    )

@@ -4,8 +4,8 @@
 
 # %% auto #0
 __all__ = ['ReadLabels', 'target_transform', 'target_of', 'descriptions_of', 'read_target', 'block_of', 'check_targets',
-           'label_reader', 'reader_for', 'with_flags_filled', 'TableTarget', 'table_target', 'kind_asked_for',
-           'wants_class_names', 'with_typed_labels']
+           'label_reader', 'reader_for', 'with_flags_filled', 'TableTarget', 'table_target', 'plain_labels',
+           'kind_asked_for', 'wants_class_names', 'with_typed_labels']
 
 # %% ../../nbs/data/03_target_blocks.ipynb #12608265
 from collections.abc import Collection, Hashable, Mapping, Sequence
@@ -26,6 +26,7 @@ from torch import Tensor
 from .block import ReadColumns, column_of, columns_of, inputs_of, records_of, row_names
 from .questions import questions_block
 from ..io.tables import is_list, is_missing
+from ..io.tool_exports import with_plain_labels
 from ..io.workbooks import is_error_value
 from ..targets.kinds import KINDS, LabelFlags, Numbers, OneLabel, Questions, SeveralLabels, Target
 from longdoc_fastai.targets.labels import (
@@ -288,6 +289,16 @@ def table_target(
     return TableTarget(df, block, read, kind, values, bool(vocab) or takes_any)
 
 # %% ../../nbs/data/03_target_blocks.ipynb #88d9305d
+def plain_labels(df: pd.DataFrame, columns: Sequence[Hashable], options: Mapping[str, Any]) -> pd.DataFrame:
+    "`df`, with the labels that a labelling tool means in its `columns`, under those `options` of `from_df`."
+    block, kind, vocab = _block_and_kind(options.get("y_block"))
+    vocab = options.get("vocab") if vocab is None else vocab
+    is_one_class = (block and kind is not SeveralLabels) or (
+        vocab is not None and any("#" in str(one) for one in vocab)
+    )
+    return with_plain_labels(df, columns, may_split=not (is_one_class or options.get("label_delim")))
+
+
 def kind_asked_for(df: pd.DataFrame, columns: list[Hashable], options: Mapping[str, Any]) -> tuple[type[Target], Any]:
     "The kind of target that the cells of a file stand for under those `options` of `from_df`; and its vocab, if given."
     y_block, vocab, absent = map(options.get, ("y_block", "vocab", "absent"))

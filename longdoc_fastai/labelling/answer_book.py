@@ -22,6 +22,7 @@ from ..io.tables import as_text, is_missing
 from .shelf import Shelf
 from ..targets.labels import NumberFormat, Spellings, as_classes, as_flag
 from ..targets.questionnaire import Questionnaire
+from ..text.chunks import Sections
 from ..utils.errors import did_you_mean
 
 # %% ../../nbs/labelling/03_answer_book.ipynb #59d1bfe2
@@ -106,6 +107,10 @@ class AnswerBook:
         key_col, text_col = "longdoc key", "text" if "text" not in options["label_col"] else "longdoc text"
         df, options = Rounds([CheckedTable(answers)], key_col, options, file_of=str).table(NumberFormat())
         keys = df.pop(key_col).tolist()
-        df[text_col] = pd.Series([one.source for one in map(self.shelf.open, keys) if one], df.index, object)
+        df[text_col] = pd.Series(
+            [one.source if isinstance(one.source, Sections) else one.text for one in map(self.shelf.open, keys) if one],
+            df.index,
+            object,
+        )
         df.index = pd.Index([self.shelf.names[key] for key in keys], dtype=object)
         return df, options | {"text_col": text_col, "may_be_cut": False}

@@ -15,6 +15,7 @@ import loky
 
 from ..data.dataloaders import ChunkedTextDataLoaders
 from ..evaluate.scores import LEAST_GROUPS
+from ..io.reading import ocr_pages_of
 from ..io.tables import as_text
 from .answer_book import AnswerBook
 from .background import Repeated
@@ -150,7 +151,9 @@ class Labeller:
             "given": question.answers.index(given.answer) if given else None,
             "marks": _shown_marks(document, given.marks if given else ()),
             "passages": [
-                {"page": one["page"]} | _in_browser(document.text, one["start"], one["end"]) for one in passages
+                {"page": f"{one['page']} (OCR)" if one["page"] in ocr_pages_of(document.source) else one["page"]}
+                | _in_browser(document.text, one["start"], one["end"])
+                for one in passages
             ],
             # Where every answer has a passage, the whole document may decide, and a mark must be the person's choice.
             "offers_first": not given and not all(has_passage),

@@ -15,7 +15,7 @@ import pandas as pd
 from ..corpus.checked import text_id
 from ..corpus.marks import find_quotation, with_plain_marks
 from ..io.documents import read_document
-from ..io.folders import FileFinder
+from ..io.folders import FileFinder, is_folder_or_archive
 from ..io.inputs import as_series, check_documents, document_names, text_column
 from ..io.tables import as_text
 from ..predict.first_pass import SentenceCounts
@@ -28,7 +28,7 @@ class OpenDocument:
     "A document that has been read."
 
     def __init__(self, source: str | Sections) -> None:
-        self.source, self.text = source, "\n\n".join(sections_of(source))
+        self.source, self.text = source, str("\n\n".join(sections_of(source)))
         self.sentences = SentenceCounts(self.text)
         self._plain, self._places = with_plain_marks(self.text), dict[str, list[tuple[int, int]]]()
 
@@ -41,7 +41,7 @@ class OpenDocument:
 def _items_in(source: Any, text_col: Hashable | None) -> pd.Series:
     if isinstance(source, str | Path):
         source = Path(source).expanduser()
-        if not source.is_dir():
+        if not is_folder_or_archive(source):
             raise FileNotFoundError(
                 f"There is no folder {source!s:.100}. Give one, a DataFrame, or a list of texts or paths."
             )
@@ -83,6 +83,6 @@ class Shelf:
             item = self.items[key]
             try:
                 self._open[key] = OpenDocument(read_document(item, **self.reading) if self.are_files else item)
-            except (ValueError, OSError) as error:
+            except (ValueError, OSError, ImportError) as error:
                 self.errors[key] = str(error)
         return self._open.get(key)

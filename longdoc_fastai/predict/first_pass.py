@@ -14,7 +14,8 @@ import pandas as pd
 from scipy.sparse import csr_array, vstack
 
 from ..io.inputs import as_series, check_documents, text_column, texts_of
-from .answers import Answers, readable
+from ..io.reading import ocr_pages_of
+from .answers import Answers, readable, with_ocr_pages
 from .passages import passage_at, untaken
 from ..scoring.finder import WITHOUT_LABELS, evidence_probabilities, with_context
 from longdoc_fastai.scoring.stems import (
@@ -54,6 +55,7 @@ class SentenceCounts:
 
     def __init__(self, text: str | Sections) -> None:
         self.sections, self.places, counts = sections_of(text), [], []
+        self.ocr_pages = ocr_pages_of(text)
         for number, section in enumerate(self.sections):
             pieces, ids, offsets = plain_tokens(section)
             sentences = sentences_of(pieces, ids)
@@ -116,4 +118,5 @@ def first_passages(items: pd.Series, named: Mapping[Any, str], top: int, **readi
             rows += [
                 {"document": number, "label": name, "probability": np.nan} | one for one in document.passages(own, top)
             ]
-    return Answers.of(items, pd.DataFrame(index=range(len(documents))), rows, errors)
+    found = with_ocr_pages(pd.DataFrame(index=range(len(documents))), rows, [one.ocr_pages for one in documents])
+    return Answers.of(items, *found, errors)

@@ -4,7 +4,7 @@
 
 # %% auto #0
 __all__ = ['MAX_CHARS', 'OWN_ANSWERS', 'did_you_mean', 'check_choice', 'check_options', 'check_count', 'import_extra', 'Line',
-           'name_rows', 'opening', 'check_not_lfs_pointers', 'too_long']
+           'name_rows', 'opening', 'check_not_lfs_pointers', 'TooLong', 'too_long']
 
 # %% ../../nbs/utils/00_errors.ipynb #482b8d0d
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -68,9 +68,11 @@ def opening(path: Path, kind: str) -> Iterator[None]:
     "Whatever the engine raises on a bad file becomes one clear error."
     try:
         yield
-    except (ImportError, MemoryError):
+    except (ImportError, MemoryError, TooLong):
         raise
     except Exception as error:
+        if isinstance(error, ValueError) and str(error).startswith(str(path)):  # it is ours, and names the cause
+            raise
         raise ValueError(f"{path} is damaged, or is no {kind} file: {error}") from error
 
 # %% ../../nbs/utils/00_errors.ipynb #86abb654
@@ -90,9 +92,13 @@ OWN_ANSWERS = (
 )
 
 
-def too_long(what: str, max_chars: int) -> ValueError:
+class TooLong(ValueError):
+    "A file is past one of the limits."
+
+
+def too_long(what: str, max_chars: int) -> TooLong:
     "The error for a document, described by `what`, that is beyond the limit."
-    return ValueError(
+    return TooLong(
         f"{what} is longer than the limit of {max_chars:,} characters for one document. If it is really that long, "
         "raise max_chars (--max-chars on the command line)."
     )
