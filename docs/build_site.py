@@ -19,6 +19,7 @@ GUIDES = [
     "guide",
     "train",
     "evaluate",
+    "labelling",
     "few-labels",
     "review",
     "deploy",

@@ -8,6 +8,7 @@ import pytest
 from click.testing import CliRunner
 from helpers import TINY_BERT, make_df, make_learner, words
 from office import write_pdf
+from workbooks import edit
 
 from longdoc_fastai import demo
 from longdoc_fastai.cli.app import main
@@ -23,6 +24,14 @@ def blocks(page, language):
 
 def commands(page):
     return [line for block in blocks(page, "sh") for line in block.splitlines() if line.startswith("longdoc ")]
+
+
+def run_the_commands(page, arch):
+    for command in commands(page):
+        result = CliRunner().invoke(main, shlex.split(re.sub(r"--arch \S+", f"--arch {arch}", command))[1:])
+        assert result.exit_code == 0, result.output
+        if command.startswith("longdoc start"):
+            edit("answers.xlsx", lambda row: {"answer": {"pets": "yes", "law": "Ohio"}[row["question"]]})
 
 
 @pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python") or commands(p)], ids=lambda page: page.name)
@@ -45,11 +54,13 @@ def test_the_code_runs(page, arch, monkeypatch):
     names = {} if page.name == "README.md" else {"df": df, "arch": arch, "text": words(300), "learn": learn}
     if names:
         exec("from longdoc_fastai import *; dls = learn.dls", names)
+    if page.name == "labelling.md":
+        Path("questions.json").write_text('{"pets": "red", "law": {"question": "green", "answers": ["Ohio", "Iowa"]}}')
+        run_the_commands(page, arch)
     for code in blocks(page, "python"):
         exec(code.replace(TINY_BERT, arch), names)
-    for command in commands(page):
-        result = CliRunner().invoke(main, shlex.split(re.sub(r"--arch \S+", f"--arch {arch}", command))[1:])
-        assert result.exit_code == 0, result.output
+    if page.name != "labelling.md":
+        run_the_commands(page, arch)
     assert names["learn"].predict("red")[0] in ("red", "green")
 
 

@@ -125,7 +125,7 @@ def _rows_of(
     document: ShownDocument, asked: Questionnaire, checked: Mapping[tuple[str, str], CheckedAnswer]
 ) -> Iterator[dict[str, Any]]:
     if document.error:
-        yield {"name": document.name, "error": document.error}
+        yield {"name": document.name, "passage": document.error, "error": document.error}  # the first is in view
         return
     key = "" if isinstance(document.item, Path) else text_id(document.item)
     for question, guess, passages in zip(asked.questions, document.guesses, document.passages, strict=True):
@@ -148,7 +148,7 @@ def _rows_of(
         yield row | {FINGERPRINT: fingerprint(document.name, question.name, row["answer"], row.get("passage"))}
 
 
-_WIDTHS = {"name": 20, "question": 18, "wording": 34, "answer": 16, "checked": 11, "mark": 9, "page": 8, "passage": 76}
+_WIDTHS = {"name": 18, "question": 17, "wording": 30, "answer": 15, "checked": 11, "mark": 8, "page": 8, "passage": 72}
 _WIDTHS |= {"confidence": 13, "flagged": 11, "error": 50, "text_id": 0, FINGERPRINT: 0}
 
 

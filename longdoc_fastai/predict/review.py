@@ -19,7 +19,7 @@ from ..targets.kinds import Target
 from ..utils.errors import OWN_ANSWERS
 
 # %% ../../nbs/predict/03_review.ipynb #b82b02bd
-def lower_bound(n_right: Any, n: Any, z: float = 1.645) -> Any:
+def lower_bound(n_right: Any, n: Any, z: float = 1.96) -> Any:
     "Wilson's lower bound for the share behind `n_right` of `n`."
     return (n_right + z**2 / 2 - z * np.sqrt(n_right * (n - n_right) / n + z**2 / 4)) / (n + z**2)
 
