@@ -40,10 +40,10 @@ def test_the_weights_of_one_epoch_get_a_blend_of_their_own(arch):
     assert score(learn.load("model_0")) == 1 and learn.model.blend is not last
 
 
-def test_a_fit_on_newer_data_gets_a_new_blend(arch):
+def test_a_fit_on_corrected_labels_gets_a_new_blend(arch):
     learn = tuned(arch, metrics=accuracy)
     swapped = {"label": {"red": "green", "green": "red"}}
-    learn.dls = make_dls(arch, needles(seed=2).replace(swapped), bs=16)
+    learn.dls = make_dls(arch, needles().replace(swapped), bs=16)
     learn.fit_one_cycle(1)
     assert score(learn, TEST.replace(swapped)) == learn.final_record[-1] == 1
 

@@ -212,13 +212,14 @@ def test_plan_and_explain(arch, model):
         ("predict MODEL data.csv --out theirs", "is a folder"),
         ("predict MODEL data.csv --out new.doc", "End its name in"),
         ("predict MODEL data.csv --id-col key", "no column 'key'"),
-        ("explain MODEL data.csv --label pink", "no label 'pink'"),
+        ("explain MODEL theirs/a.txt --label pink", "no label 'pink'"),
     ],
 )
 def test_a_mistake_is_one_line(arch, model, command, message):
     make_df().drop(columns="is_valid").to_csv("data.csv")
     Path("theirs").mkdir()
     Path("theirs/config.json").write_text("{}")
+    Path("theirs/a.txt").write_text("red")
     arguments = [model if word == "MODEL" else word for word in command.split()]
     result = longdoc(*arguments, *["--arch", arch] * command.startswith("train"), fails=True)
     assert message in result.stderr and len(result.stderr.splitlines()) == 1 and not result.stdout

@@ -11,7 +11,9 @@ from pathlib import Path
 
 import docx
 import pandas as pd
+import pypdfium2
 import pytest
+from docx.enum.style import WD_STYLE_TYPE
 from fpdf import FPDF
 from helpers import make_quick_learner
 from office import compound_file, write_docx, write_pdf
@@ -73,6 +75,25 @@ def test_an_embedded_part_stands_in_its_place(name):
     assert read_document(SAMPLES / name) == "\n\n".join(LEASE[:3])
 
 
+def test_a_portfolio_has_its_documents_and_a_hybrid_form_its_entries():
+    (pdf := FPDF()).add_page()
+    pdf.embed_file(write_pdf("lease.pdf", LEASE[:1]))
+    pdf.output("portfolio.pdf")
+    assert read_document("portfolio.pdf") == f"\f{LEASE[0]}"
+    form = (SAMPLES / "filled-form.pdf").read_bytes()
+    Path("hybrid.pdf").write_bytes(form.replace(b"/Fields", b"/XFA[]/Fields", 1))
+    assert pypdfium2.PdfDocument("hybrid.pdf").get_formtype() == pypdfium2.raw.FORMTYPE_XFA_FOREGROUND
+    assert "Marisol Okonkwo" in read_document("hybrid.pdf")
+
+
+@pytest.mark.filterwarnings("ignore:A file is not UTF-8")
+@pytest.mark.parametrize("declared, real", [("us-ascii", "utf-8"), ("iso-8859-1", "cp1252"), ("unknown-8bit", "utf-8")])
+def test_mail_with_the_wrong_charset(declared, real):
+    text = "The “café” costs €9."
+    Path("a.eml").write_bytes(f"Content-Type: text/plain; charset={declared}\n\n{text}".encode(real))
+    assert read_document("a.eml") == text
+
+
 def test_the_other_flavours_of_word():
     def as_strict(name, content):
         content = content.replace(
@@ -100,13 +121,16 @@ def test_as_libreoffice_saves_it(form):
     document.add_paragraph("Café in Łódź, C:\\vault.").add_run("Hidden").font.hidden = True
     for cell, text in zip(document.add_table(1, 2).rows[0].cells, ["Rent", "900"], strict=True):
         cell.text = text
+    document.styles.add_style("Note", WD_STYLE_TYPE.PARAGRAPH).font.hidden = True
+    document.add_paragraph("Drafting", "Note")
     document.add_page_break()
     document.add_paragraph("Keys")
     document.save("a.docx")
     profile = f"-env:UserInstallation={Path('profile').absolute().as_uri()}"
     subprocess.run(["soffice", profile, "--headless", "--convert-to", form, "--outdir", "out", "a.docx"], check=True)
     text = read_document(next(Path("out").iterdir()))
-    assert sorted(text.split()) == sorted(read_document("a.docx").split()) and "Rent\t900" in text
+    expected = ["Confidential", "Café", "in", "Łódź,", "C:\\vault.", "Rent", "900", "Keys"]
+    assert [word for word in text.split() if (word, form) != ("Drafting", "doc")] == expected and "Rent\t900" in text
     assert form == "doc" or text.split("\f")[1].split()[0] == "Keys"
 
 

@@ -111,6 +111,14 @@ def test_no_cell_of_the_table_is_a_formula_and_each_comes_back_as_it_was(arch):
     assert shown["passages"][0]["end"] == 18  # the emoji counts twice
 
 
+def test_another_file_of_the_same_name_gets_no_answer():
+    write_documents(1)
+    answer_truly(Labeller("in", QUESTIONS), 3)
+    Path("in/000.txt").write_text("w7")
+    with pytest.warns(UserWarning, match="gone or changed"):
+        assert place(Labeller("in", QUESTIONS)) == ("000.txt", "red")
+
+
 def test_an_unreadable_file_is_named_and_passed_over():
     write_documents(2)
     Path("in/broken.pdf").write_text("half a download")
@@ -145,6 +153,8 @@ def test_it_goes_through_doubtful_labels_and_flagged_answers(arch):
     table = labeller.book.table()[0]
     assert labeller.widget.question["is_done"] and len(table) == df.text.nunique()
     assert all(table.loc[name, row.label] != row.is_labelled for name, row in doubts.iterrows())
+
+    assert place(Labeller(df, QUESTIONS, only=doubts[1:], **options)) == (str(doubts.index[1]), doubts.label.iloc[1])
 
     flags = learn.predict_df(df.text[:30], review=0.96)
     expected = [label for labels in flags.labels_to_review for label in labels]

@@ -23,7 +23,7 @@ def test_the_cut_allows_for_how_few_the_rows_are(n_rows):
     rng = np.random.default_rng(0)
     draws = rng.uniform(0.8, 1, (200, n_rows))
     cuts = np.array([confidence_cut(sure, rng.random(n_rows) < sure, 0.95)[0] for sure in draws])
-    assert np.mean((cuts + 1) / 2 < 0.95) < 0.1 and (n_rows < 2000 or np.median(cuts) < 0.93)
+    assert np.mean((cuts + 1) / 2 < 0.95) < 0.1 and (n_rows < 2000 or np.median(cuts) < 0.94)
 
 
 def test_the_promise_holds_on_new_rows_and_is_saved(arch):

@@ -66,7 +66,7 @@ def test_three_rounds_equal_training_on_the_checked_cells_alone(arch):
         if tables:
             longdoc("predict", "model", "in", "--out", name, *(part for one in tables for part in ("--labels", one)))
             shown = answers_in(name).set_index(["file", "question"])
-            assert shown.answer[shown.checked == "x"].to_dict() == checked
+            assert shown.answer[shown.checked == "earlier"].to_dict() == checked
         edit(name, review)
         tables.append(name)
         longdoc("train", *tables, "--folder", "in", "--out", "model", "--arch", arch, *SMALL)
@@ -155,7 +155,7 @@ def test_it_may_be_sorted_renamed_and_saved_as_csv(predicted):
 
 def test_a_sheet_that_cannot_tell_guesses_from_labels_is_refused(predicted):
     table = answers_in("answers.xlsx")
-    table.drop(columns="fingerprint").to_excel("cut.xlsx", index=False)
+    table.iloc[:, :5].to_excel("cut.xlsx", index=False)
     table.assign(fingerprint=table.fingerprint[::-1].tolist()).to_excel("mixed.xlsx", index=False)
     for name, cause in {"cut.xlsx": "lost its hidden column", "mixed.xlsx": "sorted without"}.items():
         with pytest.raises(ValueError, match=cause):
@@ -167,6 +167,28 @@ def test_libreoffice_saves_it_without_checking_anything(predicted):
     command = ["soffice", f"-env:UserInstallation={Path('profile').absolute().as_uri()}", "--headless", "--convert-to"]
     subprocess.run([*command, "xlsx", "--outdir", "saved", "answers.xlsx"], check=True, capture_output=True)
     assert labels_of("saved/answers.xlsx") == predicted
+
+
+def test_a_remark_is_no_tick(predicted):
+    edit("answers.xlsx", lambda row: row["file"] == "002.txt" and {"checked": "wrong"})
+    with pytest.raises(ValueError, match="the column checked says 'wrong'"):
+        labels_of("answers.xlsx")
+
+
+def test_a_copy_finds_its_moved_file_and_never_undoes_a_later_correction(predicted, arch):
+    shutil.copytree("in", "top/2024")
+    longdoc("predict", "model", "top", "--out", "second.xlsx", "--labels", "answers.xlsx")
+    shown = answers_in("second.xlsx").query("checked == 'earlier'").set_index("file").answer
+    assert shown.to_dict() == {f"2024/{name}": answer for name, answer in predicted.items()}
+    other = next(cue for cue in CUES if cue != predicted["000.txt"])
+    edit("answers.xlsx", lambda row: row["file"] == "000.txt" and {"answer": other})
+    with pytest.raises(ValueError, match="has a copy of the answer to 'label' for '2024/000.txt'"):
+        ChunkedTextDataLoaders.from_files(["answers.xlsx", "second.xlsx"], "top", arch=arch)
+
+
+def test_a_table_without_any_of_the_questions_is_refused(predicted, arch):
+    with pytest.raises(ValueError, match=r"has no column for \['label'\]"):
+        read(["answers.xlsx", pd.DataFrame({"file": ["002.txt"], "Kind": ["red"]})], arch)
 
 
 def test_no_command_replaces_checked_answers(predicted):

@@ -28,7 +28,7 @@ def test_each_way_of_going_on_keeps_the_split_of_a_table_that_has_grown(arch):
     for later in (
         load_longdoc("model", df),
         continue_longdoc("model", df),
-        continue_longdoc("model", df.assign(label=df.label + "2")),
+        continue_longdoc("model", df.assign(label=df.label + "2"), new_labels=True),
     ):
         assert trained_texts(first) <= trained_texts(later) <= trained_texts(first) | {df.text.iloc[40]}
 

@@ -8,6 +8,7 @@ __all__ = ['Guess', 'guesses_in', 'ShownDocument', 'answer_sheets', 'in_review_o
 
 # %% ../../nbs/cli/01_answer_sheets.ipynb #9c9b9384
 import os
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,7 +17,7 @@ from urllib.parse import quote
 import pandas as pd
 from openpyxl.utils import get_column_letter
 
-from ..corpus.checked import FINGERPRINT, CheckedAnswer, fingerprint, text_id
+from ..corpus.checked import COPIED, FINGERPRINT, CheckedAnswer, fingerprint, text_id
 from ..io.archives import file_holding
 from ..io.sheets import Sheet
 from ..io.tables import as_text, is_missing
@@ -137,7 +138,7 @@ def _rows_of(
         }
         own = checked.get((key or document.name, question.name))
         if own and own.answer is not None:
-            row |= {"answer": own.answer, "checked": "x", "mark": "\n\n".join(own.marks)}
+            row |= {"answer": own.answer, "checked": COPIED, "mark": "\n\n".join(own.marks)}
         else:
             row |= {
                 "answer": guess.answer,
@@ -169,6 +170,10 @@ def answer_sheets(
         links += [None if document.error else link] * len(own)
 
     table = pd.DataFrame(rows, columns=list(_WIDTHS), dtype=object)
+    if n_left_out := len(by_cell.keys() - {(row.get("text_id") or row["name"], row.get("question")) for row in rows}):
+        warnings.warn(
+            f"{n_left_out:,} checked answer(s) are to other documents or questions, and are not shown.", stacklevel=1
+        )
     is_flagged, first = table.flagged.notna().tolist(), "document" if text_links else "file"
     unused = [name for name in ("wording", "flagged", "error", "text_id") if table[name].map(is_missing).all()]
     answers = Sheet(

@@ -209,7 +209,7 @@ def predict(
     is_workbook = isinstance(out, Path) and out.suffix.lower() == ".xlsx"
     if labels and not is_workbook:
         raise ValueError("--labels shows a person's answers in a workbook. Give --out a name such as answers.xlsx.")
-    top, checked = top or (1 if evidence or nearest or is_workbook else None), checked_answers_in(labels)
+    top, checked = top or (1 if evidence or nearest or is_workbook else None), checked_answers_in(labels, source)
     if top and not isinstance(out, Path):
         raise ValueError("The passages are a second table. Give --out a file, such as answers.xlsx.")
     if isinstance(out, Path):

@@ -10,6 +10,7 @@ __all__ = ['TEXT', 'table_arguments', 'is_folder', 'one_or_several', 'checked_an
 import csv
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ import pandas as pd
 from ..corpus.checked import CheckedAnswer, read_checked
 from ..corpus.wide_answers import wide_sheet
 from ..io.documents import read_document
-from ..io.folders import documents_in
+from ..io.folders import FileFinder, documents_in
 from ..io.headers import Table
 from ..io.tables import column_in, is_document_folder, is_table, read_documents
 from ..storage.config import holds_export, open_stored
@@ -72,8 +73,8 @@ def one_or_several(sources: Path | Sequence[Path]) -> Any:
     return sources[0] if len(sources) == 1 else list(sources)
 
 
-def checked_answers_in(files: Sequence[Path]) -> list[CheckedAnswer]:
-    "What a person has checked in the tables of `--labels`."
+def checked_answers_in(files: Sequence[Path], source: Path) -> list[CheckedAnswer]:
+    "What a person has checked in the tables of `--labels`, under the names that the files of `source` have."
     answers = []
     for file in files:
         found = read_checked(Table(file, []))
@@ -82,7 +83,10 @@ def checked_answers_in(files: Sequence[Path]) -> list[CheckedAnswer]:
                 f"--labels takes a workbook of start or predict, or the widget's table. {file} is neither."
             )
         answers += [one for one in found.answers if one.answer is not None]
-    return answers
+    if not (answers and is_document_folder(source)):
+        return answers
+    name_for = cache(FileFinder(source).name_for)
+    return [one._replace(document=name_for(one.document)) for one in answers]
 
 
 def _holds_labels(file: Path) -> bool:

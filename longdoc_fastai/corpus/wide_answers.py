@@ -113,7 +113,9 @@ def checked_in_wide(
     first = df.columns[0] if are_files and first_col not in df else find_column(df, first_col, "text_col")
     ticks = df.get("checked", pd.Series("", df.index)).map(is_ticked) | ("n_chunks" not in df)
     if options.get("valid_col") in df:
-        ticks |= df[options["valid_col"]].map(lambda cell: is_ticked(cell) and not _plain(cell).startswith("train"))
+        ticks |= df[options["valid_col"]].map(
+            lambda cell: as_flag(cell) == 1 or _plain(cell).startswith(("val", "dev", "test"))
+        )
     names = df[first].map(as_text).tolist()
     ids = [""] * len(df) if are_files else list(map(text_id, names))
     others = df[[name for name in map(options.get, ("valid_col", "group_col", "evidence_col")) if name in df]]

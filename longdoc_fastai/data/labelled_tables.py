@@ -100,7 +100,7 @@ def _own_table(
 
 
 def _describe(tables: list[CheckedTable]) -> None:
-    answers = [one for table in tables for one in table.answers if one.answer is not None]
+    answers = {one.cell: one for table in tables for one in table.answers if one.answer is not None}.values()
     if answers and (n_unchecked := sum(table.n_unchecked for table in tables)):
         say(
             f"{len(answers):,} answer(s) are checked, and count. {n_unchecked:,} are the model's own, and are left out."

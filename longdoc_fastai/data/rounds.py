@@ -15,7 +15,7 @@ from typing import Any
 import pandas as pd
 from fastai.data.block import RegressionBlock
 
-from ..corpus.checked import CheckedAnswer, CheckedTable, text_id
+from ..corpus.checked import COPIED, CheckedAnswer, CheckedTable, text_id
 from ..corpus.marks import passages_in
 from .target_blocks import ReadLabels, kind_asked_for, with_typed_labels
 from ..io.tables import as_text, is_missing
@@ -31,6 +31,7 @@ from longdoc_fastai.targets.labels import (
 )
 from ..targets.questionnaire import Questionnaire, read_questions
 from ..utils.errors import name_rows
+from ..utils.progress import say
 
 # %% ../../nbs/data/08_rounds.ipynb #3baedeae
 def as_columns(columns: Any) -> list[Hashable]:
@@ -125,6 +126,7 @@ class Rounds:
         self.evidence_col = options.get("evidence_col") or _MARKS
         self.by_name = {as_text(column): column for column in self.columns}
         self.kind, self.vocab = kind_asked_for(self._label_cells(), self.columns, options)
+        self._checked: dict[tuple[str, str], str] = {}  # By document and question
         for table in tables:
             self._add_checked(table) if isinstance(table, CheckedTable) else self._add_own(table)
 
@@ -151,6 +153,11 @@ class Rounds:
 
     def _add_own(self, df: pd.DataFrame) -> None:
         columns, df, met = [column for column in self.columns if column in df], df.copy(deep=False), set()
+        if len(df) and (lacking := [column for column in self.columns if column not in df]):
+            fault = f"The table with the columns {list(df)[:9]} has no column for {lacking[:9]}"
+            if self.file_of and not columns:
+                raise ValueError(f"{fault}, and so no labels. Give its columns those names.")
+            say(f"{fault}, so it gives no labels for that.")
         for column in columns:
             values = df[column].tolist()
             if self.kind is LabelFlags and len(self.columns) > 1:
@@ -182,9 +189,17 @@ class Rounds:
                 )
                 raise ValueError(f"These answers are about {needs}.")
             key = self.file_of(one.document) if self.file_of else one.text_id
+            answer = loose_form(as_text(one.answer))
+            if one.tick == COPIED and self._checked.get((key, one.question), answer) != answer:
+                raise ValueError(
+                    f"A later workbook has a copy of the answer to {one.question!r} for {one.document!r}, and an "
+                    f"earlier table now says otherwise. In the later one, correct {one.answer!r}, or tick it with an x."
+                )
+            self._checked[key, one.question] = answer
+            others = {name: cell for name, cell in one.others.items() if name not in self.columns}
             for row in self.rows.setdefault(key, [_Row(one.document)]):
                 first = one.document if self.file_of else table.texts.get(key)
-                row.add_others({self.first_col: row.cells.get(self.first_col, first), **one.others}, self.evidence_col)
+                row.add_others({self.first_col: row.cells.get(self.first_col, first), **others}, self.evidence_col)
                 self._add_answer(row, one)
 
     def _add_answer(self, row: _Row, one: CheckedAnswer) -> None:
@@ -249,6 +264,12 @@ class Rounds:
         records = [row.cells | ({self.columns[0]: self._listed(row)} if row.flags else {}) for row in rows]
         df = pd.DataFrame(records, pd.Index([row.name for row in rows], dtype=object), dtype=object)
         df = df.assign(**{str(column): None for column in self.columns if column not in df})
+        is_new_model = options.get("y_block") is None
+        if is_new_model and (unanswered := [column for column in self.columns if df[column].isna().all()]):
+            warnings.warn(
+                f"Nobody has answered {unanswered[:9]} yet. The model can only guess, and no score counts that.",
+                stacklevel=1,
+            )
         df = with_typed_labels(df, self.columns, written, options)
         for column in self.columns if self.kind is LabelFlags and len(self.columns) > 1 else ():
             df[column] = pd.Series([UNKNOWN if is_missing(flag) else flag for flag in df[column]], df.index, object)

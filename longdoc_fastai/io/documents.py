@@ -95,8 +95,8 @@ def _text_in(stream: Any, reading: Reading, encoding: str | None = None) -> str:
     if kind in ("text", "html"):
         text = _plain_text(reading, encoding, None if reading.path.is_file() else _whole(stream, reading))
         visible = strip_html(text) if kind == "html" else text
-        if not visible.strip() and "<img" in text.lower():
-            raise ValueError(f"{reading.path} has pictures and no text to read. For OCR, print it to a PDF.")
+        if kind == "html" and len(visible) < 100 and "<img" in text.lower():
+            reading.cannot_read("has pictures, and hardly any text. For OCR, print it to a PDF.")
         return visible
     if kind == "pdf":  # PDFium reads only what it needs of a file
         return pdf_text(io.BytesIO(_whole(stream, reading)) if isinstance(stream, gzip.GzipFile) else stream, reading)

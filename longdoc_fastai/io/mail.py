@@ -9,6 +9,7 @@ __all__ = ['mail_text', 'outlook_text']
 import io
 import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 from email import policy
 from email.parser import BytesParser
 from pathlib import Path
@@ -45,6 +46,14 @@ def _joined(subject: str, texts: list[str]) -> str:
     return f"{subject}\n\n{body}".strip("\n").replace("\r\n", "\n")
 
 # %% ../../nbs/io/08_mail.ipynb #da18aae2
+def _as_declared(part: Any) -> str | None:
+    "The text of `part`, unless its charset is missing or wrong. Mail programs call Windows-1252 by Latin-1's name."
+    charset = part.get_content_charset("ascii")
+    with suppress(LookupError, UnicodeError):
+        return part.get_payload(decode=True).decode("cp1252" if charset == "iso-8859-1" else charset)
+    return None
+
+
 def _parts(part: Any, reading: Reading) -> Iterator[str]:
     kind, name = part.get_content_type(), part.get_filename()
     if kind in ("multipart/encrypted", "application/pkcs7-mime", "application/x-pkcs7-mime", "application/ms-tnef"):
@@ -56,8 +65,8 @@ def _parts(part: Any, reading: Reading) -> Iterator[str]:
         yield from max((list(_parts(one, reading)) for one in part.iter_parts()), key=lambda some: sum(map(len, some)))
     elif part.is_multipart():
         yield from (text for one in part.iter_parts() for text in _parts(one, reading))
-    elif kind in ("text/plain", "text/html") and part.get_content_charset() and not name:
-        yield strip_html(part.get_content()) if kind == "text/html" else part.get_content()
+    elif kind in ("text/plain", "text/html") and not name and (text := _as_declared(part)) is not None:
+        yield strip_html(text) if kind == "text/html" else text
     else:
         subtype = part.get_content_subtype().replace("plain", "txt")
         yield _attachment(name or f"part.{subtype}", part.get_payload(decode=True), reading)

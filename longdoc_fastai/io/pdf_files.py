@@ -10,14 +10,18 @@ import re
 import threading
 from collections.abc import Iterator
 from contextlib import closing
+from ctypes import c_ulong
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pypdfium2 as pdfium
 from pypdfium2 import raw
 
+from .formats import DOCUMENT_SUFFIXES
 from .ocr import LONGEST_SIDE
 from .reading import Reading
+from .text_files import suffix_of
 from ..utils.errors import name_rows, too_long
 
 # %% ../../nbs/io/05_pdf_files.ipynb #2b086999
@@ -40,7 +44,7 @@ def _is_scan(page: Any, text: str) -> bool:
     if not n_letters:
         return share > 0.25 or sum(one.type == raw.FPDF_PAGEOBJ_PATH for one in objects) > 200
     modes = (raw.FPDFTextObj_GetTextRenderMode(one) for one in objects if one.type == raw.FPDF_PAGEOBJ_TEXT)
-    return share > 0.5 and raw.FPDF_TEXTRENDERMODE_INVISIBLE not in modes
+    return share > (0.25 if n_letters < 100 else 0.5) and raw.FPDF_TEXTRENDERMODE_INVISIBLE not in modes
 
 
 def _has_unknown_letters(letters: Any) -> bool:
@@ -79,7 +83,7 @@ def _read_pages(pdf: Any, reading: Reading) -> tuple[list[str], list[int]]:
     "The text of each page, and the pages that need OCR."
     if pdf.get_formtype() == raw.FORMTYPE_XFA_FULL:
         raise ValueError(f"{reading.path} is an XFA form, which only Adobe Reader shows. There, print it to a new PDF.")
-    if pdf.get_formtype() == raw.FORMTYPE_ACRO_FORM:
+    if pdf.get_formtype() != raw.FORMTYPE_NONE:
         pdf.init_forms()
     texts, scans, size = [], [], 0
     for number in range(len(pdf)):
@@ -95,6 +99,15 @@ def _read_pages(pdf: Any, reading: Reading) -> tuple[list[str], list[int]]:
                 scans.append(number)
             texts.append("" if is_nonsense else text)
     return texts, scans
+
+
+def _attachments(pdf: Any, reading: Reading) -> Iterator[tuple[str, bytes]]:
+    "The documents in a portfolio, whose own page is only a cover."
+    for attachment in map(pdf.get_attachment, range(pdf.count_attachments())):
+        if suffix_of(Path(attachment.get_name())) in DOCUMENT_SUFFIXES - {".xml"}:
+            raw.FPDFAttachment_GetFile(attachment, None, 0, size := c_ulong())
+            reading.spend_bytes(size.value)
+            yield attachment.get_name(), bytes(attachment.get_data())
 
 
 def _pixels(pdf: Any, number: int) -> np.ndarray:
@@ -115,6 +128,7 @@ def pdf_text(source: Any, reading: Reading) -> str:
         with _ONE_AT_A_TIME:
             pdf = pdfium.PdfDocument(source)
             texts, scans = _read_pages(pdf, reading)
+            attachments = list(_attachments(pdf, reading))
         if scans:
             what = f"a scan, a picture or a font without Unicode on {_pages(scans)} of {len(texts):,}"
             found = reading.ocr((_pixels(pdf, number) for number in scans), len(scans), what)
@@ -122,7 +136,7 @@ def pdf_text(source: Any, reading: Reading) -> str:
                 return ""
             for number, text in zip(scans, found, strict=True):
                 texts[number] = text or texts[number]
-        return "\f".join(texts)
+        return "\f".join([*texts, *(reading.text_inside(*one) for one in attachments)])
     except pdfium.PdfiumError as error:
         if error.err_code in (raw.FPDF_ERR_PASSWORD, raw.FPDF_ERR_SECURITY):
             raise ValueError(f"{reading.path} is protected by a password. Save a copy without one.") from None

@@ -104,7 +104,7 @@ class Reading:
     def text_inside(self, name: str, content: bytes) -> str:
         return self.read_content(content, self.inside(name))
 
-    def _cannot_read(self, fault: str) -> None:
+    def cannot_read(self, fault: str) -> None:
         if not self.allow_scans:
             raise ValueError(f"{self.path} {fault} Or read only the rest, with allow_scans=True (--allow-scans).")
         warnings.warn(f"{self.path} {fault}", stacklevel=1)
@@ -112,14 +112,14 @@ class Reading:
     def ocr(self, pages: Iterable[np.ndarray], n_pages: int, what: str) -> list[str | None]:
         "The text of each of the `pages`, which are `what` the file has; or `None` if `allow_scans` lets it go."
         if not has_ocr():
-            self._cannot_read(f'has {what}, which needs OCR. For that, run: pip install "longdoc_fastai[ocr]".')
+            self.cannot_read(f'has {what}, which needs OCR. For that, run: pip install "longdoc_fastai[ocr]".')
             return [None] * n_pages
         self.spent.n_scans += n_pages
         if self.spent.n_scans > (most := self.max_chars // 25_000 + 10):
             raise too_long(f"{self.path} has over {most:,} scanned pages, and so", self.max_chars)
         texts = read_pages(pages, n_pages)
         if ILLEGIBLE in texts:
-            self._cannot_read(
+            self.cannot_read(
                 f"has {what}, and OCR cannot make out {texts.count(ILLEGIBLE):,} of those. That may be handwriting, "
                 "a poor scan, or a script that needs its own model (LONGDOC_OCR_MODEL)."
             )
@@ -179,7 +179,8 @@ class Pictures:
         if picture is None or not (is_shown_large or picture.width * picture.height >= _PIXELS_OF_A_PAGE):
             return ""
         self.found.append(picture)
-        self.n_large += is_shown_large
+        is_paper = any(abs(picture.height / picture.width - shape) < 0.025 for shape in (297 / 210, 11 / 8.5))
+        self.n_large += is_shown_large or is_paper
         return self._MARK
 
     def _pixels(self) -> Iterator[np.ndarray]:

@@ -38,7 +38,7 @@ def stored_text(text: str) -> str:
 
 
 def _cell(sheet: Any, value: Any, is_share: bool = False) -> Any:
-    if value is None:
+    if value is None or value == "":
         return None
     if isinstance(value, float) or (isinstance(value, int) and abs(value) < 10**15):  # a spreadsheet keeps 15 digits
         cell = WriteOnlyCell(sheet, value)

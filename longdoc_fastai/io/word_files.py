@@ -91,6 +91,7 @@ class _Reader:
     def __init__(self, notes: dict[Any, Any], linked: Callable[[Any], str] = lambda element: "") -> None:
         self.notes, self.linked, self.is_page_blank = notes, linked, True
         self.due: list[Any] = []
+        self.hidden_styles: set[str | None] = set()
         self.starts_a_page: Iterator[bool] = iter(())  # For each section after the first
 
     def text_of(self, element: Any) -> str:
@@ -104,9 +105,15 @@ class _Reader:
         self.is_page_blank &= not text
         return text
 
+    def _is_hidden(self, element: Any, name: str) -> bool:
+        if name == "r" and element.find("{*}rPr/{*}vanish") is not None:
+            return _is_on(element, "rPr/vanish")
+        style = element.find(f"{{*}}{name}Pr/{{*}}{name}Style") if self.hidden_styles else None
+        return style is not None and value_of(style) in self.hidden_styles
+
     def _pieces(self, element: Any) -> Iterator[str]:
         name = name_of(element)
-        if name in _UNSEEN or name == "r" and _is_on(element, "rPr/vanish"):
+        if name in _UNSEEN or (name in ("r", "p") and self._is_hidden(element, name)):
             return
         if name == "t":
             yield self._shown((element.text or "").translate(_BOXES))
@@ -181,6 +188,9 @@ def _read(package: _Package, reading: Reading) -> str:
     )
     reader = _Reader(notes, linked)
     reader.starts_a_page = _sections_start_a_page(body)
+    reader.hidden_styles = {
+        value_of(one, "styleId") for part in parts("styles") for one in part if _is_on(one, "rPr/vanish")
+    }
     text = pictures.read_into(reader.text_of(body))
     is_picture = not text.strip() and next(body.iter("{*}drawing", "{*}pict"), None) is not None
     return "" if is_picture else (header + text + footer).strip("\n")
@@ -200,6 +210,8 @@ def xml_text(root: Any, reading: Reading) -> str:
         return _read(_Package(parts, lambda part: part[0][0], lambda part: b64decode(part[0].text or "")), reading)
     if name_of(root) == "wordDocument":
         return _Reader({}).text_of([*root.iter("{*}hdr"), *root.iterfind("{*}body"), *root.iter("{*}ftr")]).strip("\n")
+    if "opendocument" in root.tag:
+        raise ValueError(f"{reading.path} is a flat OpenDocument file, which is not read. Save it as .odt.")
     for element in root.iter("*"):
         if not (element.text or "").strip():  # so its children are fields, and not words in a sentence
             for child in element:

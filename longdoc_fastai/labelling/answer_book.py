@@ -60,13 +60,16 @@ class AnswerBook:
             found = read_checked(Table(table, [])) if isinstance(table, Path) else None
             for one in found.answers if found else _answers_in_own(table, shelf, asked, text_col):
                 cell = one.text_id or shelf.key_for(one.document), one.question
-                if cell[0] not in shelf.items or one.question not in asked.by_name:
+                size = as_text(one.others.get("bytes"))
+                is_here = cell[0] in shelf.items and (not size or size == shelf.size_of(cell[0]))
+                if not is_here or one.question not in asked.by_name:
                     n_elsewhere += one.answer is not None
                 elif one.answer is not None or cell not in self.cells:
                     self._keep(cell, one._replace(answer=self._spelt(one)))
         if n_elsewhere:
             warnings.warn(
-                f"{n_elsewhere:,} answer(s) are to other documents or questions, and are not used.", stacklevel=1
+                f"{n_elsewhere:,} answer(s) are to other questions, or to documents that are gone or changed.",
+                stacklevel=1,
             )
 
     def _spelt(self, one: CheckedAnswer) -> Any:
@@ -87,7 +90,7 @@ class AnswerBook:
         one = CheckedAnswer(
             as_text(self.shelf.names[key]), question, answer, marks, tick, "" if self.shelf.are_files else key
         )
-        self.log.add(one)
+        self.log.add(one._replace(others={"bytes": self.shelf.size_of(key)}))
         self._keep((key, question), one)
 
     def by_document(self) -> dict[str, dict[str, CheckedAnswer]]:
@@ -102,7 +105,9 @@ class AnswerBook:
         "A row for each of those documents, and the options with which `from_df` reads it."
         documents, options = self.by_document(), with_questions({"questions": self.asked})
         answers = [
-            one._replace(document=key, text_id="") for key in sorted(documents) for one in documents[key].values()
+            one._replace(document=key, text_id="", tick="x")
+            for key in sorted(documents)
+            for one in documents[key].values()
         ]
         key_col, text_col = "longdoc key", "text" if "text" not in options["label_col"] else "longdoc text"
         df, options = Rounds([CheckedTable(answers)], key_col, options, file_of=str).table(NumberFormat())

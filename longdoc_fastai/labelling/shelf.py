@@ -73,6 +73,11 @@ class Shelf:
         text = as_text(name)
         return self._finder.name_for(text) if self._finder and text not in self.items else self._by_name.get(text, text)
 
+    def size_of(self, key: str) -> str:
+        "Of a file on disk. It tells the file from another of the same name."
+        item = self.items[key]
+        return str(item.stat().st_size) if self.are_files and item.is_file() else ""
+
     def in_random_order(self) -> list[str]:
         "The keys, in an order that a restart or a new document doesn't change."
         return sorted(self.items, key=text_key)

@@ -14,6 +14,7 @@ import pandas as pd
 from ..corpus.checked import CheckedAnswer
 from ..io.tables import as_text, is_list
 from .answer_book import AnswerBook
+from ..text.keys import text_key
 
 # %% ../../nbs/labelling/04_sitting.ipynb #c1a68752
 Cell = tuple[str, str]  # A document's key, and a question
@@ -47,11 +48,12 @@ class Sitting:
     "Goes through the cells of a `book`: all of them, or `only` some."
 
     def __init__(self, book: AnswerBook, only: Any = None) -> None:
-        self.book, self.tick = book, "x" if only is None else "again"
+        self.book, self.tick = book, "x"
         if only is None:
             self.cells = [(key, name) for key in book.shelf.in_random_order() for name in book.asked.by_name]
         else:
             self.cells = cells_to_review(only, book)
+            self.tick = f"again {text_key(repr(sorted(self.cells))).hex()[:6]}"
         self._undone: list[tuple[int, CheckedAnswer | None]] = []  # The place of each change, and what was there
         latest = next(reversed(book.cells), ("", ""))[0] if only is None else ""
         self.place = self._next_to_do(next((i for i, (key, _) in enumerate(self.cells) if key == latest), 0))
@@ -73,7 +75,7 @@ class Sitting:
     def _is_to_do(self, cell: Cell, with_skipped: bool) -> bool:
         one = self.book.cells.get(cell)
         if one and one.answer is not None:
-            return self.tick == "again" and one.tick != "again"
+            return self.tick not in ("x", one.tick)
         return with_skipped or not one or one.tick != "skipped"
 
     def _from(self, start: int) -> Iterator[int]:

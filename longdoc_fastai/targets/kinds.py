@@ -86,7 +86,7 @@ class Target:
         return np.isin(np.arange(self.n_out), self.absent_outputs, invert=True).astype(np.float32)
 
     def _is_absent(self, answer: Any) -> bool:
-        return self.absent is not None and as_text(answer) == as_text(self.absent)  # the command line gives a text
+        return self.absent is not None and _are_alike(answer, self.absent)  # the command line gives a text
 
     def outputs_for(self, name: Any) -> list[int]:
         "The outputs that `name` stands for, if any. For `None`, those among which an explanation takes the highest."

@@ -26,6 +26,10 @@ from ..utils.errors import opening
 YES_OR_NO, NOT_MENTIONED, A_NUMBER = ("yes", "no"), "not mentioned", "(a number)"
 
 
+def _word(answer: Any) -> str:
+    return as_text(answer).strip().lower()
+
+
 class Question(NamedTuple):
     "One thing that is asked about each document."
 
@@ -36,7 +40,7 @@ class Question(NamedTuple):
     @property
     def search_words(self) -> str:
         "What to look for before there is a label."
-        own = [plain_words(answer) for answer in self.answers if answer not in (*YES_OR_NO, NOT_MENTIONED)]
+        own = [plain_words(answer) for answer in self.answers if _word(answer) not in (*YES_OR_NO, NOT_MENTIONED)]
         return " . ".join([self.wording or plain_words(self.name), *own])
 
 
@@ -64,11 +68,15 @@ class Questionnaire:
     def are_flags(self) -> bool:
         "Whether each question is a label that a document has or lacks."
         are_several = len(self.questions) > 1 or self.column is not None
-        return are_several and self.absent is None and all(set(one.answers) == {*YES_OR_NO} for one in self.questions)
+        return (
+            are_several
+            and self.absent is None
+            and all(set(map(_word, one.answers)) == {*YES_OR_NO} for one in self.questions)
+        )
 
     def has_passage(self, answer: Any) -> bool:
         "Whether a passage can show `answer`."
-        return as_text(answer).strip().lower() != as_text("no" if self.are_flags else self.absent).lower()
+        return _word(answer) != _word("no" if self.are_flags else self.absent)
 
     @classmethod
     def of_target(cls, target: Target, descriptions: Mapping[Any, str]) -> "Questionnaire":
@@ -118,9 +126,13 @@ def questions_in(
             raise ValueError(f"Two questions are named {name!r}. Give each a name of its own.")
         own = as_classes(_answers_in(row)) or answers
         questions[name] = Question(name, wording, tuple(dict.fromkeys(own)))
+        if absent and _text(row.get("absent")) not in ("", absent) and not may_repeat:
+            raise ValueError(
+                f"All questions must have the same absent answer, and {name!r} has another than {absent!r}."
+            )
         absent, column = _text(row.get("absent")) or absent, _text(row.get("column")) or column
-    if absent is None and any(NOT_MENTIONED in question.answers for question in questions.values()):
-        absent = NOT_MENTIONED
+    usual = (answer for one in questions.values() for answer in one.answers if _word(answer) == NOT_MENTIONED)
+    absent = absent or next(usual, None)
     return Questionnaire(tuple(questions.values()), absent, column)
 
 # %% ../../nbs/targets/02_questionnaire.ipynb #7684cf1b
