@@ -142,7 +142,7 @@ def labels_of(table, **options):
 
 
 def test_it_may_be_sorted_renamed_and_saved_as_csv(predicted):
-    table = answers_in("answers.xlsx").sort_values("passage").assign(note="mine")
+    table = answers_in("answers.xlsx").sort_values("passage").assign(note="mine").drop(columns="mark")
     table.to_excel("sorted.xlsx", sheet_name="Round 1", index=False)
     table.to_csv("saved.csv", sep=";", index=False)
     assert (

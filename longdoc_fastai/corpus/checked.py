@@ -106,8 +106,9 @@ def _marks(row: Mapping[Any, Any], has_new_passage: bool) -> list[str]:
 
 # %% ../../nbs/corpus/05_checked.ipynb #2bdbfb7f
 _OWN_COLUMNS = ["text_id", "wording", "answers", "absent", "column", "mark", "page", "passage", "flagged", "confidence"]
-_OWN_COLUMNS += ["error", FINGERPRINT]
-_NEEDED = ["question", "answer", "checked"]
+_OWN_COLUMNS += ["checked", "error", FINGERPRINT]
+_NEEDED = ["question", "answer"]
+_TELLING = ("mark", FINGERPRINT)  # with either, the table is ours
 
 
 def _checked_answer(row: Mapping[Any, Any], first: Hashable, is_workbook: bool) -> CheckedAnswer | None:
@@ -115,7 +116,7 @@ def _checked_answer(row: Mapping[Any, Any], first: Hashable, is_workbook: bool) 
     document, question = (as_text(row[name]) for name in (first, "question"))
     written = as_text(row.get(FINGERPRINT)).strip().split("-")
     now = fingerprint(document, question, row["answer"], row.get("passage")).split("-")
-    is_ours, tick = len(written) == len(now), as_text(row["checked"]).strip()
+    is_ours, tick = len(written) == len(now), as_text(row.get("checked")).strip()
     # A CSV file in a code page may have lost some letters of a passage.
     marks = _marks(row, has_new_passage=is_ours and is_workbook and written[2] != now[2])
     if is_ticked(tick):
@@ -183,12 +184,13 @@ def checked_table_in(
 
 def has_checked_columns(names: Iterable[Any]) -> bool:
     "Whether a table with these column `names` is of this kind."
-    return {*_NEEDED, "mark"} <= set(names)
+    return any({*_NEEDED, telling} <= set(names) for telling in _TELLING)
 
 
 def read_checked(table: Table) -> CheckedTable | None:
     "What a person has checked in `table`, if it is of this kind."
-    own = with_columns(replace(table, quoting=csv.QUOTE_ALL), [*_NEEDED, "mark"], "Answers")
+    quoted = replace(table, quoting=csv.QUOTE_ALL)
+    own = next(filter(None, (with_columns(quoted, [*_NEEDED, telling], "Answers") for telling in _TELLING)), None)
     if own is None:
         return None
     found = checked_table_in(list(read_rows(replace(own, optional=_OWN_COLUMNS))), table.path, "sheets" in own.found)
@@ -202,7 +204,16 @@ class AnswerLog:
 
     def __init__(self, path: Path, questionnaire: Questionnaire, are_files: bool) -> None:
         self.path, self.questionnaire = path, questionnaire
-        self.columns = ["file" if are_files else "document", *_NEEDED, "mark", "wording", "answers", "absent", "column"]
+        self.columns = [
+            "file" if are_files else "document",
+            *_NEEDED,
+            "checked",
+            "mark",
+            "wording",
+            "answers",
+            "absent",
+            "column",
+        ]
         self.columns += ["bytes" if are_files else "text_id"]
         self._header = b"\xef\xbb\xbf" + csv_lines([self.columns])  # without the mark, Excel takes it for a code page
         if path.suffix.lower() != ".csv":
