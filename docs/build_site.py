@@ -82,7 +82,8 @@ if __name__ == "__main__":
     stage_page(ROOT / "README.md", "index.md")
     for name in ["CHANGELOG.md", "CONTRIBUTING.md", *(f"docs/{guide}.md" for guide in GUIDES)]:
         stage_page(ROOT / name, name)
-    shutil.copy(ROOT / "docs/explanation.png", STAGE / "docs")
+    for picture in ROOT.glob("docs/*.png"):
+        shutil.copy(picture, STAGE / "docs")
     for tutorial in sorted(STAGE.glob("tutorials/*.ipynb")):
         run_tutorial(tutorial)
     (STAGE / "sidebar.yml").write_text(yaml.dump({"website": {"sidebar": {"contents": sidebar()}}}))
