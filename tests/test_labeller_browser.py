@@ -47,6 +47,7 @@ def page():
                 time.sleep(0.1)
             page = play.chromium.launch(executable_path=CHROMIUM).new_page(viewport={"width": 1400, "height": 900})
             page.set_default_timeout(120_000)
+            expect.set_options(timeout=30_000)
             page.goto(f"http://127.0.0.1:{port}/lab/tree/label.ipynb?token={token}")
             yield page
         finally:
@@ -117,9 +118,6 @@ def test_label_select_undo_restart_and_go_on(page):
     expect(title).to_have_text("rent")
     assert last_row() == ["<b>pets</b>", "not mentioned", ""] and page.locator(".jp-Cell").count() == 1
 
-    inks = set()
-    for theme in ("Light", "Dark"):
-        page.evaluate(f"jupyterapp.commands.execute('apputils:change-theme', {{theme: 'JupyterLab {theme}'}})")
-        page.wait_for_selector(f"body[data-jp-theme-name='JupyterLab {theme}']")
-        inks.add(title.evaluate("title => getComputedStyle(title).color"))
-    assert len(inks) == 2
+    ink = title.evaluate("title => getComputedStyle(title).color")
+    page.evaluate("jupyterapp.commands.execute('apputils:change-theme', {theme: 'JupyterLab Dark'})")
+    expect(title).not_to_have_css("color", ink)
