@@ -7,13 +7,16 @@ __all__ = ['ScannedText', 'finished', 'ocr_pages_of', 'Reading', 'open_picture',
 
 # %% ../../nbs/io/04_reading.ipynb #c9b74901
 import io
+import struct
 import warnings
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 from zipfile import ZipFile, ZipInfo
 
+import imagesize
 import numpy as np
 
 from .archives import blocks_of, check_elements, n_elements, parse_xml
@@ -171,22 +174,23 @@ class Pictures:
     _MARK = "\udffd"
 
     def __init__(self, reading: Reading) -> None:
-        self.reading, self.found, self.n_large = reading, list[Any](), 0
+        self.reading, self.found, self.n_large = reading, list[bytes](), 0
 
     def add(self, content: bytes, is_shown_large: bool = False) -> str:
         "What stands for it in the text."
-        picture = open_picture(content, self.reading)
-        if picture is None or not (is_shown_large or picture.width * picture.height >= _PIXELS_OF_A_PAGE):
+        width = height = -1
+        with suppress(ValueError, struct.error):  # without Pillow, which the install without PyTorch lacks
+            width, height = imagesize.get(io.BytesIO(content))[:2]
+        if width < 1 or not (is_shown_large or width * height >= _PIXELS_OF_A_PAGE):
             return ""
-        self.found.append(picture)
-        is_paper = any(abs(picture.height / picture.width - shape) < 0.025 for shape in (297 / 210, 11 / 8.5))
+        self.found.append(content)
+        is_paper = any(abs(height / width - shape) < 0.025 for shape in (297 / 210, 11 / 8.5))
         self.n_large += is_shown_large or is_paper
         return self._MARK
 
     def _pixels(self) -> Iterator[np.ndarray]:
-        for picture in self.found:
-            with picture:
-                yield grey_pixels(picture, self.reading)
+        for picture in (open_picture(content, self.reading) for content in self.found):
+            yield np.full((32, 32), 255, np.uint8) if picture is None else grey_pixels(picture, self.reading)
 
     def read_into(self, text: str) -> str:
         "`text`, with what the pictures say in their places."
@@ -201,6 +205,8 @@ class Pictures:
 
 def picture_text(content: bytes, reading: Reading) -> str:
     "The text of a picture file, with a form feed between the pages of a TIFF."
+    if not has_ocr():
+        return reading.ocr([], 1, "a picture and no text")[0] or ""
     picture = open_picture(content, reading)
     if picture is None:
         raise ValueError(f"{reading.path} is damaged, or is no picture.")
