@@ -11,14 +11,17 @@ import warnings
 from collections import deque
 from collections.abc import Mapping
 from copy import deepcopy
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from time import monotonic
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 import torch
 from fastai.callback.progress import ProgressCallback
+from fastai.data.core import DataLoaders
 from fastai.learner import load_learner
 from fastai.torch_core import no_random
 from fastcore.imports import noop
@@ -28,12 +31,17 @@ from sklearn.utils.multiclass import check_classification_targets, type_of_targe
 from sklearn.utils.validation import check_is_fitted
 
 from ..data.dataloaders import ChunkedTextDataLoaders
+from ..diagnose.costs import check_time_limit
 from ..io.inputs import as_series, check_documents, text_column
 from ..io.many_documents import read_all
 from ..learner.factory import longdoc_learner
+from ..learner.longdoc import LongDocLearner
 from ..model.encoders import DEFAULT_ARCH
 from ..targets.labels import loose_form
 from ..utils.errors import MAX_CHARS
+from ..utils.progress import say
+from ..workflows.candidates import read_for_its_language
+from ..workflows.choosing import USUAL_SECONDS, Choice, choose_encoder
 
 # %% ../../nbs/apps/00_estimator.ipynb #9dadabd4
 class LongDocClassifier(ClassifierMixin, BaseEstimator):
@@ -41,9 +49,10 @@ class LongDocClassifier(ClassifierMixin, BaseEstimator):
 
     def __init__(
         self,
-        arch: str | Path = DEFAULT_ARCH,
+        arch: str | Path = DEFAULT_ARCH,  # Or "auto", to have one chosen
         *,
-        epochs: int = 1,  # For `fine_tune`, as are the next two; 0 leaves the encoder frozen
+        time_limit: float | None = None,  # Seconds for all of `fit`; with "auto" and no `epochs`, an hour
+        epochs: int | None = None,  # For `fine_tune`, as are the next two; 1, or what the time allows
         lr: float | None = None,
         freeze_epochs: int | None = None,
         bs: int = 8,
@@ -60,7 +69,7 @@ class LongDocClassifier(ClassifierMixin, BaseEstimator):
         self.arch, self.epochs, self.lr, self.freeze_epochs, self.bs = arch, epochs, lr, freeze_epochs, bs
         self.chunk_len, self.valid_pct, self.pool, self.words = chunk_len, valid_pct, pool, words
         self.backprop_frac, self.data_options, self.learner_options = backprop_frac, data_options, learner_options
-        self.random_state, self.verbose = random_state, verbose
+        self.random_state, self.verbose, self.time_limit = random_state, verbose, time_limit
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
@@ -89,23 +98,48 @@ class LongDocClassifier(ClassifierMixin, BaseEstimator):
             )
         return [vocab[index] for index in indices], vocab
 
+    def _loaders(self, df: pd.DataFrame, vocab: list[str], arch: str | Path) -> DataLoaders:
+        data = {"arch": arch, "chunk_len": self.chunk_len, "bs": self.bs, "valid_pct": self.valid_pct, "stratify": True}
+        options: dict[str, Any] = data | dict(self.data_options or {})
+        return ChunkedTextDataLoaders.from_df(df, vocab=vocab, **options)
+
+    def _learner(self, dls: DataLoaders, arch: str | None = None) -> LongDocLearner:
+        own = {"pool": deepcopy(self.pool), "words": self.words, "backprop_frac": self.backprop_frac, "arch": arch}
+        return longdoc_learner(dls, **own | dict(self.learner_options or {}))
+
+    def _chosen_loaders(self, df: pd.DataFrame, vocab: list[str], ends_at: float) -> tuple[DataLoaders, Choice]:
+        dls, candidates = read_for_its_language(partial(self._loaders, df, vocab), lambda dls: dls)
+        least_epochs = (self.epochs or 0) if self.time_limit is None else 0
+        seconds = ends_at - monotonic()
+        choice = choose_encoder(dls, candidates, partial(self._learner, dls), seconds, epochs=least_epochs)
+        if self.verbose:
+            say(choice.summary)
+        return choice.loaders(dls), choice
+
     def fit(self, X: Any, y: Any) -> Self:
-        "Train a new learner, which is then `learner_`."
+        "Train a new learner, which is then `learner_`. With `arch='auto'`, `choice_` says what was tried."
+        if self.time_limit is not None:
+            check_time_limit(self.time_limit)
+        is_auto, ends_at = self.arch == "auto", monotonic() + (self.time_limit or USUAL_SECONDS)
+        is_timed = self.time_limit is not None or (is_auto and self.epochs is None)
         (labels, vocab), texts = self._labels(y), self._texts(X)
         check_consistent_length(texts, labels)
         seed = int(check_random_state(self.random_state).randint(2**31))
         df = pd.DataFrame({"text": texts, "label": labels}, dtype=object)
-        data: dict[str, Any] = {"arch": self.arch, "chunk_len": self.chunk_len}
-        data |= {"bs": self.bs, "valid_pct": self.valid_pct, "stratify": True}
-        options = {"pool": deepcopy(self.pool), "words": self.words, "backprop_frac": self.backprop_frac}
         with no_random(seed, reproducible=False):
-            dls = ChunkedTextDataLoaders.from_df(df, vocab=vocab, **data | dict(self.data_options or {}))
-            learn = longdoc_learner(dls, **options | dict(self.learner_options or {}))
+            dls, choice = (
+                self._chosen_loaders(df, vocab, ends_at) if is_auto else (self._loaders(df, vocab, self.arch), None)
+            )
+            learn = self._learner(dls)
             deque(learn.predictor.pipeline.read_all(df.text, df.text), maxlen=0)  # now, and not when they are predicted
             if not self.verbose:
                 learn.remove_cb(ProgressCallback).logger = noop
-            learn.fine_tune(self.epochs, self.lr, self.freeze_epochs)
-        self.learner_ = learn
+            epochs = 1 if self.epochs is None and not is_timed else self.epochs
+            seconds = max(ends_at - monotonic(), 0.001) if is_timed else None
+            learn.fine_tune(epochs, self.lr, self.freeze_epochs, time_limit=seconds)
+        if choice:
+            choice.leave_out_of_report(learn)
+        self.learner_, self.choice_ = learn, choice and choice.summary
         return self
 
     def _run(self, X: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -141,4 +175,4 @@ class LongDocClassifier(ClassifierMixin, BaseEstimator):
                 state = state | {
                     "learner_": load_learner(io.BytesIO(state["learner_"]), cpu=not torch.cuda.is_available())
                 }
-        super().__setstate__(state)
+        super().__setstate__({"time_limit": None} | state)

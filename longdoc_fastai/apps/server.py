@@ -128,8 +128,9 @@ class Options(BaseModel):
     "What to add to the answers."
 
     model_config = ConfigDict(extra="forbid")
-    review: float | None = Field(None, gt=0, lt=1, description="Mark answers, so that this share of the rest is right.")
+    review: float | None = Field(None, gt=0, lt=1, description="Flag answers, so that this share of the rest is right.")
     evidence: bool = Field(False, description="Add the passages behind the answers.")
+    fast: bool = Field(False, description="The encoder reads only the documents on which it could change an answer.")
     nearest: bool = Field(False, description="Add the best passages however improbable, for withheld labels too.")
     top: int | None = Field(None, ge=1, le=20, description="The passages for each answer; by default one.")
 
@@ -187,8 +188,9 @@ def make_app(predictor: Predictor, limits: Limits, hosts: Collection[str] = ()) 
         top = options.top or (1 if options.evidence or options.nearest else None)
         try:
             check_documents(items, predictor.pipeline.chunker.max_chars)
-            review = predictor.reviewer(options.review)
-            found = predictor.answer(items, review, top, options.nearest, isolated=True, **reading)
+            chosen = predictor.in_mode(options.fast)
+            review = chosen.reviewer(options.review)
+            found = chosen.answer(items, review, top, options.nearest, isolated=True, **reading)
         except OutOfTime:
             raise HTTPException(
                 504, f"The request took more than {limits.timeout:g} s. Send less, or raise --timeout."
@@ -227,10 +229,19 @@ def make_app(predictor: Predictor, limits: Limits, hosts: Collection[str] = ()) 
 
 # %% ../../nbs/apps/01_server.ipynb #e3ead0b0
 def serve(
-    folder: Path, host: str, port: int, limits: Limits, threads: int | None = None, hosts: Collection[str] = ()
+    folder: Path,
+    host: str,
+    port: int,
+    limits: Limits,
+    threads: int | None = None,
+    hosts: Collection[str] = (),
+    fast: bool = False,
 ) -> None:
     "Serve the export in `folder` until the process is stopped."
     os.environ.setdefault("LONGDOC_OCR_CACHE", "off")  # an upload leaves nothing behind
-    app = make_app(Predictor(folder, threads=threads, max_chars=limits.max_bytes), limits, [host, *hosts])
+    predictor = Predictor(folder, fast=fast, threads=threads, max_chars=limits.max_bytes)
+    if shortcut := predictor.in_mode(fast).shortcut:
+        print(shortcut.summary)
+    app = make_app(predictor, limits, [host, *hosts])
     with warnings.catch_warnings(action="ignore"):
         uvicorn.run(app, host=host, port=port)

@@ -331,12 +331,14 @@ def all_rows(dls: DataLoaders) -> pd.DataFrame:
     return pd.concat([dls.train_ds.items, dls.valid_ds.items])
 
 
-def split_anew(dls: DataLoaders, rows: pd.DataFrame, is_valid: np.ndarray, target: Target) -> DataLoaders:
-    "Loaders that read `rows` as `dls` do, with the labels of `target`."
+def split_anew(
+    dls: DataLoaders, rows: pd.DataFrame, is_valid: np.ndarray, target: Target, arch: str | None = None
+) -> DataLoaders:
+    "Loaders that read `rows` as `dls` do, with the labels of `target`. Another `arch` must have the same tokens."
     transform, texts = text_input(dls.train_ds)
     chunker = transform.chunker
     chunking: dict[str, Any] = chunker.settings | {
-        "arch": chunker.arch,
+        "arch": arch or chunker.arch,
         "revision": chunker.revision,
         "clean": chunker.clean,
     }

@@ -73,6 +73,18 @@ class Ranks:
         dist.broadcast_object_list(box, src=0, group=self.hosts)
         return box[0]  # type: ignore[return-value]
 
+    def hand_out(self, values: list[Any] | None) -> Any:
+        "This rank's one of the `values`, which only rank 0 gives."
+        box = [None]
+        dist.scatter_object_list(box, values, src=0, group=self.hosts)
+        return box[0]
+
+    def collect(self, value: Any) -> list[Any]:
+        "On rank 0, the `value` of each rank; on the others, nothing."
+        values: list[Any] = [None] * self.world if self.rank == 0 else []
+        dist.gather_object(value, values or None, dst=0, group=self.hosts)
+        return values
+
     def gather_rows(self, rows: Tensor, deal: Deal) -> Tensor:
         "Every rank's filled `rows` as the global batch: in order, without filler, and differentiable."
         return _Gather.apply(rows.as_subclass(Tensor).to(self.device))[send(torch.tensor(deal.slots), self.device)]

@@ -24,7 +24,7 @@ from ..corpus.documents import Corpus
 from ..corpus.history import History, KnownAnswers
 from .fitting import FittingLearner
 from ..scoring.blend import SCORERS
-from ..scoring.blend_fit import EarlierModel, EncoderScores, fit_blend
+from ..scoring.blend_fit import EarlierModel, EncoderScores, FittedScorers, fit_blend
 from ..storage.pickles import migrated_learner
 from ..storage.record import ScoredRows, ValidationRecord
 from ..targets.likelihood import Likelihood, likelihood_of
@@ -152,12 +152,13 @@ class BlendingLearner(RecordingLearner):
         scores: EncoderScores,
         earlier: EarlierModel | None,
         callbacks: Sequence[Callback],  # Of the fit that has just ended
+        fitted: FittedScorers | None = None,
     ) -> None:
         self.model.blend = None  # a `SaveModelCallback` may have loaded an earlier run's
         if not scores.checked.isfinite().all():
             return
         fit = partial(
-            fit_blend, corpus, likelihood, scores, SCORERS if self.words else {}, earlier, self._shows_progress
+            fit_blend, corpus, likelihood, scores, SCORERS if self.words else {}, earlier, self._shows_progress, fitted
         )
         self.model.blend, threshold, self.blend_report, held_out = self.on_one_rank("fit the word scorer", fit)
         self._adopt_threshold(threshold)

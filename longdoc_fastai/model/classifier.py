@@ -96,6 +96,8 @@ class ChunkedClassifier(nn.Module):
         return self.recovery.attempt(self, work) if self.recovery else work()
 
     def _score(self, x: Tensor) -> Tensor:
+        if self.blend and self.blend.ignores_encoder and not self.training:
+            return self.blended(torch.zeros(len(x), self.n_out, device=self.encoder.device), x)
         return self.blended(self.pool(*self.chunk_vectors(x)), x)
 
     def blended(self, scores: Tensor, x: Tensor) -> Tensor:

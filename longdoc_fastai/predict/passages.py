@@ -189,9 +189,9 @@ class PassageSearch:
         self.rows: list[dict[str, Any]] = []
 
     def __call__(self, documents: list[CutText]) -> Scored:
-        results, all_vectors = [], self.pipeline.backend.vectors(self.pipeline.chunker.batch(documents))
-        for document, vectors in zip(documents, all_vectors, strict=True):
-            reading = Reading(self.pipeline, document, vectors)
+        results = []
+        for document, (pipeline, vectors) in zip(documents, self.pipeline.with_vectors(documents), strict=True):
+            reading = Reading(pipeline, document, vectors)
             results.append((reading.outputs, reading.decoded))
             self.rows += [{"document": self.n_documents} | row for row in reading.passages(self.top, self.nearest)]
             self.n_documents += 1

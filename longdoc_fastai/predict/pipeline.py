@@ -103,6 +103,10 @@ class DocumentPipeline:
         outputs = self.backend.activate(self.backend.scores(self.chunker.batch(documents)))
         return outputs, self.backend.decode(outputs)
 
+    def with_vectors(self, documents: Sequence[Document]) -> list[tuple["DocumentPipeline", np.ndarray]]:
+        "For each document, the pipeline that answers it, and its chunks' vectors."
+        return [(self, vectors) for vectors in self.backend.vectors(self.chunker.batch(documents))]
+
     def run(
         self,
         texts: Iterable[CutText],  # From `read`

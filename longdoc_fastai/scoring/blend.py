@@ -77,6 +77,11 @@ class Blend:
         return replace(self, weights=self.weights_without_encoder)
 
     @property
+    def ignores_encoder(self) -> bool:
+        "Whether the encoder has no weight, as when there was no time to run it."
+        return not self.weights.encoder.any()
+
+    @property
     def holds_rare_text(self) -> bool:
         "Whether it has wording that few documents share, as one from an earlier release does."
         return any(scorer.without_rare() is not scorer for scorer in self.scorers.values())

@@ -67,6 +67,7 @@ class Stacker:
     trust: float = 1.0  # From 0 to 1: how far the bias may move
     earlier: Mixes | None = None  # Of a model that goes on
     share: float = 1.0  # How much of the way from those to go
+    has_encoder: bool = True
 
     def _weights(self, rows: PartScores | None, prior: Tensor, shift: float) -> Tensor:
         if rows is None or not len(rows.y) or not self.priors:  # the encoder alone is left as it is
@@ -98,6 +99,8 @@ class Stacker:
     def fit(self, rows: PartScores | None, words: Mix | None = None) -> Mixes:
         "All three. The blend starts between the encoder and the `words`, which by default are fitted to `rows` too."
         words = words or self.words(rows)
+        if not self.has_encoder:
+            return {"words": words, "blend": words}
         prior = 0.6 * words.weights + 0.4 * self._encoder_alone if self.priors else self._encoder_alone
         blend = self._mix("blend", rows, self._weights(rows, prior, shift=0.5))
         return {"encoder": self._mix("encoder", rows, self._encoder_alone), "words": words, "blend": blend}

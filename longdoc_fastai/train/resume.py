@@ -109,6 +109,19 @@ class ResumeCallback(Callback):
     def checkpoint_file(self) -> Path:
         return self.learn.path / self.learn.model_dir / self.fname
 
+    def fit_ahead(self, learn: EncoderLearner) -> dict[str, Any] | None:
+        "The settings of the next fit, if the checkpoint has begun it."
+        if self._has_caught_up and not self._was_cut_short:
+            return None
+        file = learn.path / learn.model_dir / self.fname
+        n_done = 0 if self._was_cut_short else len(self._fits)
+
+        def read() -> dict[str, Any] | None:
+            fits = _open_checkpoint(file.read_bytes(), file)["fits"] if file.exists() else []
+            return fits[n_done] if n_done < len(fits) else None
+
+        return learn.on_one_rank("look at a checkpoint", read)
+
     def before_fit(self) -> None:
         if not isinstance(self.learn, EncoderLearner):
             raise TypeError("ResumeCallback needs a learner from longdoc_learner.")
