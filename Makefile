@@ -39,7 +39,7 @@ bench: .venv/.bench
 	$(BIN)/python benchmarks/shipping.py $(DATA)
 
 docs: .venv/.dev
-	$(BIN)/python docs/build_site.py
+	$(BIN)/python docs/build_site.py $(SITE_OPTIONS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

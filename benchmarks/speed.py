@@ -43,13 +43,18 @@ class Stopwatch:
         setattr(owner, name, timed)
 
 
-def belt(reviews: pd.DataFrame, train: bool, bs: int = BATCH) -> dict[str, float]:
+def belt_model(bs: int = BATCH, arch: str = MINILM) -> Any:
     from belt_nlp.bert_classifier_with_pooling import BertClassifierWithPooling
 
     model = BertClassifierWithPooling(
-        2, bs, RATE, 1, 510, 510, minimal_chunk_length=1, pretrained_model_name_or_path=MINILM, device="cpu"
+        2, bs, RATE, 1, 510, 510, minimal_chunk_length=1, pretrained_model_name_or_path=arch, device="cpu"
     )
     model.neural_network.linear = nn.Linear(model.neural_network.model.config.hidden_size, 2)
+    return model
+
+
+def belt(reviews: pd.DataFrame, train: bool, bs: int = BATCH) -> dict[str, float]:
+    model = belt_model(bs)
     if train:
         model.fit(reviews.text.tolist(), (reviews.label == "pos").tolist())
     else:

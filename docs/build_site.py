@@ -1,11 +1,15 @@
 """Builds the manual in `_docs`, from the README, these guides and the notebooks. `make docs` runs this."""
 
+import argparse
 import os
 import re
 import shutil
 import subprocess
 import sys
+from functools import cache
+from html.parser import HTMLParser
 from pathlib import Path
+from urllib.parse import unquote, urlsplit
 
 import nbformat
 import yaml
@@ -13,23 +17,8 @@ from nbclient import NotebookClient
 
 ROOT = Path(__file__).resolve().parents[1]
 STAGE, SITE = ROOT / "_proc", ROOT / "_docs"
-GUIDES = [
-    "installing",
-    "files",
-    "guide",
-    "train",
-    "evaluate",
-    "labelling",
-    "few-labels",
-    "review",
-    "deploy",
-    "command-line",
-    "storage",
-    "several-gpus",
-    "out-of-memory",
-    "how-it-works",
-    "benchmarks",
-]
+GUIDES = ["labelling", "files", "train", "evaluate", "deploy", "several-gpus", "command-line", "how-it-works"]
+GUIDES += ["benchmarks"]
 PARTS = ["utils", "text", "io", "targets", "corpus", "scoring", "storage", "predict", "model", "data", "distributed"]
 PARTS += ["train", "tune", "evaluate", "diagnose", "learner", "workflows", "labelling", "apps", "cli"]
 
@@ -47,7 +36,6 @@ def run_tutorial(path: Path) -> None:
     notebook = nbformat.read(path, as_version=4)
     NotebookClient(notebook, timeout=None).execute(env=os.environ | {"MPLBACKEND": "agg"})
     for cell in notebook.cells:
-        cell.source = cell.source.replace("](../../", "](../")
         if cell.cell_type == "code":
             cell.outputs = [out for out in cell.outputs if out.get("name") != "stderr" and not is_progress(out)]
     nbformat.write(notebook, path)
@@ -73,7 +61,38 @@ def sidebar() -> list[object]:
     ]
 
 
+class Page(HTMLParser):
+    """The links of a page of the site, and the places in it that a link can name."""
+
+    def __init__(self, file: Path) -> None:
+        super().__init__()
+        self.links: set[str] = set()
+        self.anchors: set[str] = set()
+        self.feed(file.read_text())
+
+    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
+        self.links |= {value for name, value in attrs if value and name in ("href", "src")}
+        self.anchors |= {value for name, value in attrs if value and name == "id"}
+
+
+def broken_links(site: Path) -> list[str]:
+    """Those that stay within the `site`, and lead to no file or no heading."""
+    read, broken = cache(Page), []
+    for file in sorted(site.resolve().rglob("*.html")):
+        for link in sorted(read(file).links):
+            address = urlsplit(link)
+            if address.scheme or address.netloc:
+                continue
+            target = (file.parent / unquote(address.path)).resolve() if address.path else file
+            if not target.exists() or (address.fragment and unquote(address.fragment) not in read(target).anchors):
+                broken.append(f"{file.relative_to(site.resolve())}: {link}")
+    return broken
+
+
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--no-run", action="store_true", help="leave the tutorials without their outputs")
+    options = parser.parse_args()
     if not shutil.which("quarto"):
         sys.exit("The site needs Quarto on the PATH: see https://quarto.org, or conda-forge's package `quarto`.")
     os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
@@ -85,9 +104,13 @@ if __name__ == "__main__":
     for picture in ROOT.glob("docs/*.png"):
         shutil.copy(picture, STAGE / "docs")
     for tutorial in sorted(STAGE.glob("tutorials/*.ipynb")):
-        run_tutorial(tutorial)
+        tutorial.write_text(tutorial.read_text().replace("](../../", "](../"))
+        if not options.no_run:
+            run_tutorial(tutorial)
     (STAGE / "sidebar.yml").write_text(yaml.dump({"website": {"sidebar": {"contents": sidebar()}}}))
     subprocess.run(["quarto", "render", "--no-execute"], cwd=STAGE, check=True)
     shutil.rmtree(SITE, ignore_errors=True)
     (STAGE / "_docs").rename(SITE)
+    if broken := broken_links(SITE):
+        sys.exit("These links are broken:\n" + "\n".join(broken))
     print(f"The manual is in {SITE / 'index.html'}")

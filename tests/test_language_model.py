@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoModelForMaskedLM, AutoTokeniz
 
 from longdoc_fastai import (
     Callback,
+    CancelFitException,
     ChunkedTextDataLoaders,
     Perplexity,
     ResumeCallback,
@@ -61,6 +62,36 @@ def test_the_loss_and_metrics_are_those_of_the_stock_model(archs, family):
     ]
     lm.fine_tune(3, 1e-2)
     assert lm.validate()[0] < output.loss
+
+
+@pytest.mark.parametrize(
+    "family", ["bert", "distilbert", "roberta", "deberta-v2", "albert", "modernbert", "longformer"]
+)
+def test_a_step_scores_only_the_masked_places_and_has_the_stock_gradient(small_encoder, tmp_path, family):
+    tokenizer = AutoTokenizer.from_pretrained(small_encoder(family), mask_token="<")
+    tokenizer.save_pretrained(tmp_path)
+    AutoModelForMaskedLM.from_pretrained(small_encoder(family)).save_pretrained(tmp_path)
+    stock, lm, seen = AutoModelForMaskedLM.from_pretrained(tmp_path), make_lm(str(tmp_path), max_grad_norm=None), {}
+
+    class Look(Callback):
+        def before_step(self):
+            found = first_layer(self.model.network).grad.clone()
+            seen.update(x=self.x, shape=self.pred.shape, loss=self.loss.item(), gradient=found)
+            raise CancelFitException
+
+    def keep_targets(batch):
+        seen["y"] = batch[1]
+        return batch
+
+    def first_layer(network):
+        return next(one for one in network.base_model.modules() if isinstance(one, torch.nn.Linear)).weight
+
+    lm.dls.train.after_batch = keep_targets
+    lm.fit(1, cbs=Look())
+    x, y = seen["x"], seen["y"]
+    loss = stock(input_ids=x.masked_fill(x < 0, tokenizer.pad_token_id), attention_mask=(x >= 0).long(), labels=y).loss
+    assert seen["shape"][:2] == (5, 2) and seen["loss"] == pytest.approx(loss.item(), rel=1e-5)
+    torch.testing.assert_close(seen["gradient"], torch.autograd.grad(loss, first_layer(stock))[0], atol=1e-5, rtol=1e-3)
 
 
 def test_training_masks_change_and_validation_masks_stay(archs):

@@ -1,6 +1,7 @@
 """The code in the README and the guides runs, on made-up documents and a small encoder, and their links work."""
 
 import re
+import runpy
 import shlex
 from pathlib import Path
 
@@ -28,7 +29,8 @@ def commands(page):
 
 def run_the_commands(page, arch):
     for command in commands(page):
-        result = CliRunner().invoke(main, shlex.split(re.sub(r"--arch \S+", f"--arch {arch}", command))[1:])
+        arguments = shlex.split(command, comments=True)[1:]
+        result = CliRunner().invoke(main, arguments + (["--arch", arch] if arguments[0] in ("train", "plan") else []))
         assert result.exit_code == 0, result.output
         if command.startswith("longdoc start"):
             edit("answers.xlsx", lambda row: {"answer": {"pets": "yes", "law": "Ohio"}[row["question"]]})
@@ -72,3 +74,16 @@ def test_links_lead_to_a_file_and_a_heading(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in headings], name
+
+
+def test_the_sites_check_finds_a_missing_page_picture_or_heading():
+    pytest.importorskip("nbclient", reason="The site's check cannot apply without the tools that build it.")
+    Path("site/docs").mkdir(parents=True)
+    Path("site/docs/guide.html").write_text('<h2 id="scans">Scans</h2><img src="gone.png">')
+    links = ["docs/guide.html#scans", "docs/guide.html#gone", "docs/gone.html", "https://example.org/page"]
+    Path("site/index.html").write_text("".join(f'<a href="{link}">x</a>' for link in links))
+    assert runpy.run_path(str(ROOT / "docs/build_site.py"))["broken_links"](Path("site")) == [
+        "docs/guide.html: gone.png",
+        "index.html: docs/gone.html",
+        "index.html: docs/guide.html#gone",
+    ]

@@ -103,9 +103,10 @@ class LongDocClassifier(ClassifierMixin, BaseEstimator):
         options: dict[str, Any] = data | dict(self.data_options or {})
         return ChunkedTextDataLoaders.from_df(df, vocab=vocab, **options)
 
-    def _learner(self, dls: DataLoaders, arch: str | None = None) -> LongDocLearner:
+    def _learner(self, dls: DataLoaders, arch: str | None = None, choice: Choice | None = None) -> LongDocLearner:
         own = {"pool": deepcopy(self.pool), "words": self.words, "backprop_frac": self.backprop_frac, "arch": arch}
-        return longdoc_learner(dls, **own | dict(self.learner_options or {}))
+        options = own | dict(self.learner_options or {})
+        return longdoc_learner(dls, **choice.with_its_rate(options) if choice else options)
 
     def _chosen_loaders(self, df: pd.DataFrame, vocab: list[str], ends_at: float) -> tuple[DataLoaders, Choice]:
         dls, candidates = read_for_its_language(partial(self._loaders, df, vocab), lambda dls: dls)
@@ -130,7 +131,7 @@ class LongDocClassifier(ClassifierMixin, BaseEstimator):
             dls, choice = (
                 self._chosen_loaders(df, vocab, ends_at) if is_auto else (self._loaders(df, vocab, self.arch), None)
             )
-            learn = self._learner(dls)
+            learn = self._learner(dls, choice=choice)
             deque(learn.predictor.pipeline.read_all(df.text, df.text), maxlen=0)  # now, and not when they are predicted
             if not self.verbose:
                 learn.remove_cb(ProgressCallback).logger = noop

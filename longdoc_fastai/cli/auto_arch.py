@@ -61,5 +61,5 @@ def adopt_choice(
         choice = ranks.from_first("choose an encoder", lambda: choose(ranks.world)) if ranks else choose(1)
     say(choice.summary)
     set_seed(recipe.seed)
-    recipe.dls = choice.loaders(recipe.dls)
+    recipe.dls, recipe.options = choice.loaders(recipe.dls), choice.with_its_rate(recipe.options)
     return choice

@@ -29,7 +29,7 @@ from longdoc_fastai.cli.answer_sheets import (
 from .kept_answers import KeptAnswers, item_key, keeping_answers
 from .sources import TEXT, check_output, checked_answers_in, stream_documents, table_arguments
 from ..corpus.checked import CheckedAnswer
-from ..io.inputs import as_series, texts_of
+from ..io.inputs import texts_of
 from ..io.many_documents import listed
 from ..io.ocr import n_processes
 from ..io.sheets import Sheet, write_workbook
@@ -66,7 +66,7 @@ def _without_encoder(folder: Path, max_chars: int | None) -> BasePredictor | Non
     return BasePredictor(
         pipeline,
         config.text_col,
-        lambda texts, _: as_series(texts),
+        lambda texts, _: pd.Series(texts, dtype=object),
         lambda: saved.record,
         descriptions=config.described,
     )
@@ -80,7 +80,7 @@ def _open_model(folder: Path, fast: bool, team: "Team | None", **options: Any) -
         return scorers
     from longdoc_fastai.workflows.loading import load_longdoc  # here, because it imports torch
 
-    return load_longdoc(folder, device=team and team.ranks.device, **options).predictor
+    return load_longdoc(folder, device=team.ranks.device if team else None, **options).predictor
 
 
 def _team_if_launched() -> Any:

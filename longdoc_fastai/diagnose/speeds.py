@@ -94,12 +94,8 @@ def probing(backend: TorchBackend) -> Iterator[None]:
 # %% ../../nbs/diagnose/00_speeds.ipynb #d93dfee9
 def count_layer_weights(model: ChunkedClassifier) -> int:
     "The encoder's weights outside its embeddings."
-    return sum(layer.weight.numel() for layer in model.encoder.modules() if _is_product(layer))
-
-
-def _is_product(layer: nn.Module) -> bool:
-    weight = getattr(layer, "weight", None)
-    return isinstance(weight, Tensor) and weight.ndim > 1 and not isinstance(layer, nn.Embedding)
+    layers = [layer for layer in model.encoder.modules() if not isinstance(layer, nn.Embedding)]
+    return sum(weight.numel() for layer in layers for weight in layer.parameters(recurse=False) if weight.ndim > 1)
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from fastai.losses import CrossEntropyLossFlat
 from fastcore.foundation import L
 
 from ..data.block import chunker_of
-from ..data.lm_batches import IGNORED, LMChunkDL
+from ..data.lm_batches import IGNORED, LMChunkDL, count_masked
 from .export_forms import form_of
 from ..model.adapters import LORA_LR_MULT, check_lora
 from ..model.language_model import ChunkLanguageModel
@@ -80,6 +80,19 @@ class LongDocLMLearner(EncoderLearner):
     @metrics.setter
     def metrics(self, metrics: Any) -> None:
         Learner.metrics.fset(self, L(metrics).map(_over_tokens))
+
+    def one_batch(self, i: int, b: Any) -> None:
+        "In training, the vocabulary is scored only at the masked places, which saves most of a small model's work."
+        if not self.training or self.dls.train.next_token:
+            return super().one_batch(i, b)
+        x, y = b
+        places = (y == IGNORED).int().argsort(dim=1, stable=True)[:, : count_masked(y.shape[1])]
+        model = self.model  # which DDP wraps during the batch
+        model.places = places
+        try:
+            super().one_batch(i, (x, y.gather(1, places)))
+        finally:
+            model.places = None
 
     def fine_tune(self, epochs: int, base_lr: Any = None, freeze_epochs: int | None = None, **kwargs: Any) -> None:
         "Train everything at `base_lr`. If the model came without its head, that first gets an epoch of its own."

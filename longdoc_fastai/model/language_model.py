@@ -23,6 +23,7 @@ class ChunkLanguageModel(nn.Module):
     "Scores each token of the vocabulary at each place: `[chunks, tokens]` to `[chunks, tokens, vocabulary]`."
 
     may_skip_parameters = True  # as Longformer does without global attention; DDP must be told
+    places: Tensor | None = None  # `[chunks, n]`; while it is set, only those places get scores
 
     def __init__(self, network: Any, has_new_head: bool = False, adapter: Adapter | None = None) -> None:
         super().__init__()
@@ -51,11 +52,17 @@ class ChunkLanguageModel(nn.Module):
     def encoder(self) -> Any:
         return self.network.base_model
 
+    def _keep_places(self, _encoder: nn.Module, _inputs: Any, output: Any) -> None:
+        if self.places is not None:
+            states = output["last_hidden_state"]
+            output["last_hidden_state"] = states.take_along_dim(self.places.to(states.device)[..., None], dim=1)
+
     def forward(self, x: Tensor) -> Tensor:
         x = x.as_subclass(Tensor)
-        return self.network(
-            input_ids=x.masked_fill(x == PAD, pad_id_of(self.network)), attention_mask=(x != PAD).long()
-        )[0]
+        ids, mask = x.masked_fill(x == PAD, pad_id_of(self.network)), (x != PAD).long()
+        # Each family has a head of its own, so the places are chosen on the way to it.
+        with self.encoder.register_forward_hook(self._keep_places):
+            return self.network(input_ids=ids, attention_mask=mask)[0]
 
     def parameter_groups(self) -> list[list[nn.Parameter]]:
         "The embeddings, each layer, and the head if it has weights of its own."

@@ -59,8 +59,7 @@ def are_decided(outputs: np.ndarray, margin: float, target: Target, decode: Conv
     return np.all([one[:, -1] >= factor * one[:, -2] for one in ranked], axis=0)
 
 # %% ../../nbs/predict/04_shortcut.ipynb #21fa618b
-_MARGINS = np.arange(0, 8, 0.25).tolist()
-_MOST_LOSS, _LEAST_ROWS = 0.004, 20
+_STEP, _MOST_LOSS, _LEAST_ROWS, _FEW_ANSWERS = 0.25, 0.004, 20, 500
 
 
 def _expected_score(outputs: np.ndarray, decoded: np.ndarray, target: Target) -> float:
@@ -82,10 +81,11 @@ def choose_margin(rows: ScoredRows, target: Target, decode: Convert) -> float:
     if not target.labels or len(rows) < _LEAST_ROWS or np.isnan(rows.outputs_of_words).any():
         return np.inf
     least = _expected_score(rows.outputs, decode(rows.outputs), target) - _MOST_LOSS
-    for margin in _MARGINS:
+    n_answers = len(rows) * (len(target.groups) or target.n_out)
+    for margin in np.arange(0, 8, _STEP).tolist():
         answers = decode(with_shortcut(rows, margin, target, decode).outputs)
         if _expected_score(rows.outputs, answers, target) >= least:
-            return margin
+            return margin + _STEP if n_answers < _FEW_ANSWERS else margin
     return np.inf
 
 # %% ../../nbs/predict/04_shortcut.ipynb #23a5778d
@@ -103,7 +103,9 @@ class Shortcut:
         if blend and blend.ignores_encoder:
             margin = 0
         elif blend and record:
-            margin = choose_margin(record.review_rows, target, decode)
+            margin = choose_margin(record.current_rows, target, decode)
+            if len(record.review_rows) >= _LEAST_ROWS:  # a split of the user's may be unlike the training rows
+                margin = max(margin, choose_margin(record.review_rows, target, decode))
         if margin == np.inf or record is None or not len(record.review_rows):
             return cls(margin, min(margin, 1), record)
         is_decided = are_decided(record.review_rows.outputs_of_words, margin, target, decode)

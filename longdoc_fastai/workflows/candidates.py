@@ -25,10 +25,11 @@ class Candidate(NamedTuple):
     arch: str
     n_weights: float  # Outside its embeddings
     needs_gpu: bool = False
+    lr: float | None = None  # Where another rate than the default is known to be better
 
 
 ENGLISH = [
-    Candidate("google/bert_uncased_L-2_H-128_A-2", 0.4e6),
+    Candidate("google/bert_uncased_L-2_H-128_A-2", 0.4e6, lr=4e-4),
     Candidate("sentence-transformers/all-MiniLM-L6-v2", 11e6),
     Candidate("intfloat/e5-small-v2", 21e6),
     Candidate("intfloat/e5-base-v2", 85e6, needs_gpu=True),

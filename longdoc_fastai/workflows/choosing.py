@@ -7,10 +7,10 @@ __all__ = ['USUAL_SECONDS', 'probe_predictions', 'trial_rows', 'Choice', 'choose
 
 # %% ../../nbs/workflows/02_choosing.ipynb #b54fb3b4
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from time import monotonic
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -114,6 +114,11 @@ class Choice(NamedTuple):
     has_time_to_train: bool
     tried_on: list[int]  # The short keys of those rows
     summary: str
+    lr: float | None = None
+
+    def with_its_rate(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        "Those `options` of a learner, with this encoder's rate unless they have a say in that."
+        return dict(options) if self.lr is None or options.get("lora") else {"lr": self.lr} | dict(options)
 
     def loaders(self, dls: DataLoaders) -> DataLoaders:
         "`dls`, for this encoder."
@@ -159,4 +164,5 @@ def choose_encoder(
         why = f"The scores are those of a linear probe on {len(rows):,} training rows, which no report counts."
     summary = f"{table.to_string(na_rep='')}\nThe choice is {best.arch}. {why}"
     can_train = best.costs.whole(Schedule(1, 0.125), best.learn.words) <= ends_at - monotonic()
-    return Choice(best.arch, can_train, corpus.train.short_keys[rows].tolist(), summary)
+    lr = next(one.lr for one in candidates if one.arch == best.arch)
+    return Choice(best.arch, can_train, corpus.train.short_keys[rows].tolist(), summary, lr)
