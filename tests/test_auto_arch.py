@@ -74,6 +74,16 @@ def test_an_encoder_that_cannot_fit_is_not_even_loaded(table, monkeypatch):
     assert loaded == [choice.arch] == [table[0].arch] and not choice.has_time_to_train
 
 
+def test_an_encoder_that_cannot_be_had_is_passed_over(table):
+    Path("empty").mkdir()
+    dls = make_dls(table[0].arch, DF, valid_col=None)
+    with pytest.warns(UserWarning, match="empty cannot be tried"):
+        choice = choose_encoder(
+            dls, [table[0], Candidate("empty", 2)], lambda arch: longdoc_learner(dls, arch=arch), 600
+        )
+    assert choice.arch == table[0].arch
+
+
 def test_the_language_decides_the_table(table):
     english = DF.assign(text=DF.text + " and the court", is_valid=False)
     for df, expected in ((english, table[:1]), (english.assign(text=DF.text), table)):

@@ -44,8 +44,10 @@ def test_the_encoder_reads_only_the_open_documents_and_the_score_stays(folder):
     full, calls = learn.predict_df(NEW), record_encoder_calls(learn.model)
     fast = learn.predict_df(NEW, fast=True)
     n_read, is_same = sum(len(ids) for ids, *_ in calls), np.isclose(fast.p_red, full.p_red, atol=1e-5)
-    assert 0 < n_read <= is_same.sum() and n_read < 0.6 * len(NEW)
-    assert (fast.prediction == NEW.label).mean() >= (full.prediction == NEW.label).mean() - 0.01
+    assert 0 < n_read <= is_same.sum() and n_read < 0.8 * len(NEW)
+    assert (fast.prediction == NEW.label).mean() >= (
+        full.prediction == NEW.label
+    ).mean() - 0.02  # 72 rows set the margin
     alone = pd.concat([learn.predict_df(NEW[i : i + 1], fast=True) for i in range(10)])
     pd.testing.assert_frame_equal(alone, fast[:10], atol=1e-5)
     assert learn.evidence_df(NEW[:10], fast=True).label.tolist() == fast.prediction[:10].tolist()

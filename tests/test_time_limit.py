@@ -9,7 +9,7 @@ import torch
 from helpers import make_df, make_quick_learner, record_encoder_calls, weights
 from processes import run_ranks
 
-from longdoc_fastai import Callback, Predictor, ResumeCallback, load_longdoc, rank_distrib
+from longdoc_fastai import Callback, Predictor, ResumeCallback, SaveModelCallback, load_longdoc, rank_distrib
 from longdoc_fastai.diagnose.costs import Schedule
 from longdoc_fastai.diagnose.speeds import Speeds
 from longdoc_fastai.learner import timing
@@ -78,11 +78,22 @@ def test_without_time_for_a_pass_the_scorers_are_a_whole_model(arch, monkeypatch
         make_quick_learner(arch, DF, words=False).fine_tune(time_limit=60)
 
 
+@pytest.mark.parametrize("epochs", [0, 1])
+def test_a_model_that_has_learnt_is_not_given_up_for_lack_of_time(arch, monkeypatch, epochs):
+    learn = make_quick_learner(arch, DF)
+    learn.fine_tune(epochs, freeze_epochs=1, keep_better=False)
+    before = learn.predict_df(DF)
+    set_speed(monkeypatch, 10)
+    with pytest.raises(ValueError, match="Allow more time"):
+        learn.fine_tune(time_limit=60)
+    pd.testing.assert_frame_equal(learn.predict_df(DF), before)
+
+
 def test_a_fit_that_is_slower_than_planned_ends_early_with_a_blend(arch, monkeypatch):
     set_speed(monkeypatch, 1e-5)
     learn, watch = make_quick_learner(arch, DF), Watch()
     monkeypatch.setattr(timing.Clock, "left", property(lambda clock: 1000 - 400 * watch.n_steps))
-    learn.fine_tune(time_limit=1000, freeze_epochs=1, cbs=watch)
+    learn.fine_tune(time_limit=1000, freeze_epochs=0, cbs=[watch, SaveModelCallback()])
     assert watch.n_steps == 3 and learn.blend_report is not None
 
 

@@ -7,93 +7,37 @@ __all__ = ['train', 'plan']
 
 # %% ../../nbs/cli/08_training.ipynb #50e750fc
 import re
-import shutil
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryFile
 from time import monotonic
 from typing import Any
 
-import numpy as np
-from fastai.callback.tracker import EarlyStoppingCallback, SaveModelCallback
 from fastai.torch_core import rank_distrib, set_seed
 
 from .auto_arch import CHOICE_FILE, adopt_choice, is_auto, read_for_auto
 from .learners import recipe_for
 from .sources import check_model_replaceable
-from ..corpus.documents import Corpus
 from ..data.as_corpus import corpus_of
-from ..data.dataloaders import all_rows
 from ..diagnose.costs import MOST_EPOCHS
 from ..diagnose.planning import Plan
 from ..evaluate.report import REPORT_TITLE, Evaluation
-from ..evaluate.scores import LEAST_GROUPS
 from ..learner.longdoc import LongDocLearner
 from ..model.encoders import DEFAULT_ARCH
 from ..storage.config import USUAL_FILES
 from ..storage.folder import check_destination
 from ..text.tokens import is_saved_model
-from ..train.resume import ResumeCallback, checkpoint_version
+from ..train.resume import checkpoint_version
 from ..utils.own_output import check_replaceable
 from ..utils.progress import say
-from ..utils.whole_files import remove_partial_files
-from ..workflows.choosing import USUAL_SECONDS, Choice
+from ..workflows.candidates import Candidate
+from ..workflows.choosing import USUAL_SECONDS
 from ..workflows.cross_validation import evaluate_folds
-from ..workflows.recipes import FEW_TO_TRAIN_AGAIN, Recipe
-
-# %% ../../nbs/cli/08_training.ipynb #d5e7db08
-@dataclass(frozen=True)
-class _Run:
-    out: Path
-    epochs: int
-    lr: float | None
-    freeze_epochs: int | None
-    checkpoint_every: float
-    split_docs: bool
-    keep_last: bool
-    patience: int | None
-    keep_best: bool
-    ends_at: float | None  # Under a time limit, where `epochs` are the most
-    name: str = "resume"
-
-    @property
-    def files(self) -> tuple[Path, Path]:
-        return self.out.absolute() / f"{self.name}.ckpt", self.out.absolute() / f".longdoc-{self.name}-best.pth"
-
-    @property
-    def trains_encoder(self) -> bool:
-        "Whether the run is more than a warm-up on cached vectors, which scores its own folds."
-        return self.epochs > 0 or self.freeze_epochs is not None
-
-    def _trackers(self, learn: LongDocLearner) -> list[Any]:
-        if not (self.patience or self.keep_best):
-            return []
-        if not len(learn.dls.valid_ds):
-            raise ValueError("--patience and --keep-best go by the validation rows, and there are none.")
-        checkpoint, best = self.files
-        of_earlier_release = best.with_name(f"{self.name}-best.pth")
-        if checkpoint.exists() and of_earlier_release.exists() and not best.exists():
-            shutil.copyfile(of_earlier_release, best)
-        watched = {"monitor": learn.target.metric, "comp": np.greater if learn.target.labels else np.less}
-        saver = SaveModelCallback(fname=str(best.with_suffix("")), **watched)
-        return [saver, EarlyStoppingCallback(patience=self.patience, **watched)] if self.patience else [saver]
-
-    def fit(self, learn: LongDocLearner, n_runs_left: int = 1) -> None:
-        seconds = None if self.ends_at is None else max((self.ends_at - monotonic()) / n_runs_left, 0.001)
-        cbs = [ResumeCallback(self.files[0], self.checkpoint_every), *self._trackers(learn)]
-        learn.fine_tune(
-            self.epochs, self.lr, self.freeze_epochs, time_limit=seconds, keep_better=not self.keep_last, cbs=cbs
-        )
-        if not all(parameter.isfinite().all() for parameter in learn.model.parameters()):
-            raise ValueError(f"Training has diverged, and no model was saved. Remove {self.files[0]}, and lower --lr.")
-
-    def clean_up(self) -> None:
-        for file in self.files:
-            remove_partial_files(file, older_than_seconds=0)
-            file.unlink(missing_ok=True)
+from ..workflows.recipes import Recipe
+from ..workflows.runs import TrainingRun, final_evaluation, folds_for_few, is_worth_training
 
 # %% ../../nbs/cli/08_training.ipynb #c7b868b1
 def _report_file(out: Path) -> Path:
@@ -106,28 +50,6 @@ def _report_file(out: Path) -> Path:
 def _has_earlier_checkpoint(out: Path) -> bool:
     ours = (file for file in out.glob("*.ckpt") if re.fullmatch(r"resume|fold-\d+", file.stem))
     return any(checkpoint_version(file) < 3 for file in ours)
-
-
-def _folds_for_few(corpus: Corpus, adds_to_model: bool) -> int:
-    "How often to train again, for a report on all rows."
-    groups = corpus.groups.numbers[corpus.is_new] if adds_to_model else corpus.groups.numbers
-    if len(set(groups)) < LEAST_GROUPS:
-        return 0
-    say(
-        f"With {len(corpus.train):,} documents, the model learns from all, and five more runs give its report. "
-        "For one run, pass --epochs 0, or keep rows back with --valid-pct."
-    )
-    return 5
-
-
-def _evaluation(learn: LongDocLearner, by_folds: Evaluation | None) -> Evaluation | None:
-    "On the user's validation rows, or else on all that have held-out scores."
-    record, corpus = learn.current_record(), learn.corpus
-    if record is None or not len(record.current_rows):
-        return None
-    takes_all = record.training_is_current and not (corpus.has_own_split and corpus.has_validation)
-    evaluation = learn.evaluate(all_rows(learn.dls) if takes_all else None)
-    return replace(evaluation, notes=by_folds.notes) if by_folds else evaluation
 
 
 def _write_report(evaluation: Evaluation | None, file: Path) -> None:
@@ -150,11 +72,16 @@ def _end_of_training(started_at: float, time_limit: float) -> float:
     return started_at + 0.98 * time_limit - 3
 
 
-def _is_worth_training(recipe: Recipe, choice: Choice | None) -> bool:
-    "Under a time limit. With few labels, the time for five more runs would buy a report and no better model."
-    corpus = corpus_of(recipe.dls)
-    is_few = len(corpus.keys) < FEW_TO_TRAIN_AGAIN and not (corpus.has_own_split or recipe.has_own_share)
-    return not is_few and (choice is None or choice.has_time_to_train)
+def _time_left(ends_at: float, learn: LongDocLearner) -> float:
+    "For the fits. One rank scores the report's rows that the blend has not."
+    if len(learn.corpus.checked_rows) >= len(learn.corpus.valid):
+        return ends_at - monotonic()
+    costs = learn.measure_costs(with_step=False)
+    return ends_at - monotonic() - costs.work.unchecked_tokens * costs.speeds.forward
+
+
+def _read(source: Path | Sequence[Path], options: dict[str, Any]) -> tuple[Recipe, list[Candidate]]:
+    return read_for_auto(source, options) if is_auto(options) else (recipe_for(source, **options), [])
 
 
 def train(
@@ -183,26 +110,19 @@ def train(
     is_of_earlier_release = _has_earlier_checkpoint(out)
     if is_of_earlier_release:  # it goes on with the split and the encoder of that release
         options = {"seed": 0} | ({} if "start" in options else {"arch": DEFAULT_ARCH}) | options
-    recipe, candidates = read_for_auto(source, options) if is_auto(options) else (recipe_for(source, **options), [])
+    recipe, candidates = _read(source, options)
     if not overwrite:
         _check_model_folder(out, recipe)
     choice, is_timed = None, time_limit is not None or (bool(candidates) and epochs is None)
     if candidates:
-        least_epochs = 0 if is_timed else (epochs or 0) * (folds + 1)
-        choice = adopt_choice(recipe, candidates, ends_at, out, epochs=least_epochs, with_trial=not folds)
+        least_epochs = 0 if is_timed else epochs or 0
+        choice = adopt_choice(
+            recipe, candidates, ends_at, out, epochs=least_epochs, n_runs=folds + 1, with_trial=not folds
+        )
     if epochs is None:
-        epochs = MOST_EPOCHS if not is_timed or _is_worth_training(recipe, choice) else 0
-    run = _Run(
-        out,
-        epochs,
-        lr,
-        freeze_epochs,
-        checkpoint_every,
-        split_docs,
-        keep_last,
-        patience,
-        keep_best,
-        ends_at if is_timed else None,
+        epochs = MOST_EPOCHS if not is_timed or is_worth_training(recipe, choice) else 0
+    run = TrainingRun(
+        out, epochs, lr, freeze_epochs, checkpoint_every, split_docs, keep_last, patience, keep_best, None
     )
     needs_runs = run.trains_encoder or options.get("chunk_pool") == "lstm"
     keeps_split = is_of_earlier_release or patience or keep_best
@@ -213,7 +133,7 @@ def train(
     out.mkdir(parents=True, exist_ok=True)
     TemporaryFile(dir=out).close()  # a folder that cannot be written to shows now, not after the training
     if learns_from_all and needs_runs and not folds:
-        folds = _folds_for_few(learn.corpus, recipe.adds_to_model)
+        folds = folds_for_few(learn.corpus, recipe.adds_to_model)
     if recipe.adds_to_model:
         say(
             f"These tables lack labels that {recipe.start} has learnt. It keeps what it knows, and learns these too. "
@@ -225,6 +145,8 @@ def train(
             "answer. Add new rows, or train anew without --from.",
             stacklevel=1,
         )
+    if is_timed:  # all runs get the same time, so that the folds' models are like the one that is saved
+        run = replace(run, time_limit=max(_time_left(ends_at, learn) / (folds + 1), 0.001))
     runs, evaluation = [replace(run, name=f"fold-{fold + 1}") for fold in range(folds)], None
     if runs:
         del learn
@@ -232,7 +154,7 @@ def train(
             recipe.dls,
             folds,
             partial(recipe.learner, is_for_a_fold=True),
-            lambda learn, fold: runs[fold].fit(learn, n_runs_left=folds + 1 - fold),
+            lambda learn, fold: runs[fold].fit(learn),
             seed=recipe.seed,
             split_docs=split_docs,
         )
@@ -246,7 +168,7 @@ def train(
             choice.leave_out_of_report(learn)
         learn.save_pretrained(out)
         if evaluation is None or learns_from_all:
-            evaluation = learn.on_one_rank("evaluate", lambda: _evaluation(learn, evaluation))
+            evaluation = learn.on_one_rank("evaluate", lambda: final_evaluation(learn, evaluation))
     if rank_distrib() == 0:
         for one in (run, *runs):
             one.clean_up()
@@ -258,7 +180,7 @@ def train(
 # %% ../../nbs/cli/08_training.ipynb #8dcf5289
 def plan(source: Path | Sequence[Path], **options: Any) -> Plan:
     "What training on `source` will cost."
-    recipe, candidates = read_for_auto(source, options) if is_auto(options) else (recipe_for(source, **options), [])
+    recipe, candidates = _read(source, options)
     if candidates:
         adopt_choice(recipe, candidates, monotonic() + USUAL_SECONDS, out=None, with_trial=False)
     return recipe.learner(recipe.dls).plan()

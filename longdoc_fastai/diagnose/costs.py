@@ -43,6 +43,7 @@ class Work:
     train_tokens: int
     valid_tokens: int
     closing_tokens: int  # That a trained encoder reads once more, for its bias and its scores
+    unchecked_tokens: int  # Of the validation rows that only the last metrics and a report need
     n_chunks: int
     n_batches: int  # Of an epoch, on each rank
     n_out: int
@@ -58,6 +59,7 @@ class Work:
             train_tokens=_count_tokens(corpus, corpus.train),
             valid_tokens=_count_tokens(corpus, corpus.valid),
             closing_tokens=sum(_count_tokens(corpus, rows) for rows in closing),
+            unchecked_tokens=max(_count_tokens(corpus, corpus.valid) - _count_tokens(corpus, corpus.checked), 0),
             n_chunks=sum(len(corpus.chunker.kept_spans(document)) for document in documents),
             n_batches=math.ceil(len(corpus.train) / (bs if split_docs else bs * world)),
             n_out=corpus.target.n_out,
@@ -113,8 +115,15 @@ class Costs:
 
     @property
     def blend(self) -> float:
-        "Of finding the weights and the record."
-        return 2 + 0.1 * self.work.n_out + 3e-6 * (self.work.train_tokens + self.work.valid_tokens)
+        "Of finding the weights, the record and the finished model's metrics."
+        work = self.work
+        return (
+            2 + 0.1 * work.n_out + 3e-6 * (work.train_tokens + work.valid_tokens) + self._reading(work.unchecked_tokens)
+        )
+
+    @property
+    def validation(self) -> float:
+        return self._reading(self.work.valid_tokens)
 
     @property
     def frozen(self) -> float:

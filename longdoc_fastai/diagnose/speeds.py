@@ -18,11 +18,11 @@ import torch
 from fastai.optimizer import Adam
 from torch import Tensor, nn
 
-from ..distributed.equalized_learner import replaced
 from ..model.backend import TorchBackend
 from ..model.classifier import ChunkedClassifier
 from ..model.devices import synchronize
 from ..text.chunks import PAD, Chunker, Document
+from ..utils.attributes import replaced
 
 # %% ../../nbs/diagnose/00_speeds.ipynb #9585ab31
 class Probe:

@@ -12,6 +12,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 from fastai.callback.core import Callback
@@ -97,8 +98,11 @@ class RecordingLearner(FittingLearner):
         recorder, documents = self.find_cb(Recorder), corpus.valid.documents
         if not (recorder and recorder.valid_metrics and vars(recorder).get("values") and len(documents)):
             return
-        if len(corpus.checked_rows) < len(documents):
-            head_scores = self._encoder.scores(documents)
+        others = np.setdiff1d(np.arange(len(documents)), corpus.checked_rows)
+        if len(others):
+            of_others = self._encoder.scores(corpus.valid[others].documents)
+            order = np.concatenate([corpus.checked_rows, others]).argsort()
+            head_scores = (torch.cat([head_scores, of_others]) if len(corpus.checked_rows) else of_others)[order]
         scores = torch.from_numpy(blended(self.model.blend, self.chunker, documents, head_scores))
         values = self._metric_values([AvgLoss(), *self.metrics], scores, torch.stack(list(self.dls.valid_ds.tls[-1])))
         row = add_last_row(recorder, list(values.values()))

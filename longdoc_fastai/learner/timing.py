@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from time import monotonic
 from typing import Any
 
-from fastai.callback.core import Callback, CancelFitException
+from fastai.callback.core import Callback, CancelFitException, CancelTrainException
 
 from ..corpus.documents import Corpus
 from longdoc_fastai.diagnose.costs import (
@@ -27,11 +27,11 @@ from longdoc_fastai.diagnose.costs import (
     quicker_ways,
 )
 from ..diagnose.speeds import count_layer_weights, measure_speeds
-from ..distributed.equalized_learner import replaced
 from .recording import BlendingLearner
 from ..model.backend import TorchBackend
 from ..model.devices import rank_device
 from ..train.resume import ResumeCallback
+from ..utils.attributes import replaced
 from ..utils.progress import say
 
 # %% ../../nbs/learner/03_timing.ipynb #e3c16193
@@ -56,10 +56,19 @@ class StopInTime(Callback):
     def __init__(self, clock: Clock, reserve: float) -> None:
         self.clock, self.reserve = clock, reserve
 
+    def _is_late(self) -> bool:
+        return self.learn.on_one_rank("look at the clock", lambda: self.clock.left <= self.reserve)
+
     def after_batch(self) -> None:
-        if self.learn.on_one_rank("look at the clock", lambda: self.clock.left <= self.reserve):
-            if self.learn.training:
-                say(f"The time limit ends the training early, {self.learn.pct_train:.0%} of the way through.")
+        if self.learn.training and self._is_late():
+            say(f"The time limit ends the training early, {self.learn.pct_train:.0%} of the way through.")
+            raise CancelTrainException  # the epoch is still validated, so that it can be the best one
+
+    def after_cancel_train(self) -> None:
+        self.learn.recorder.cancel_train = False  # or its row would lack the training loss, and trackers go by position
+
+    def after_epoch(self) -> None:
+        if self._is_late():
             raise CancelFitException
 
 # %% ../../nbs/learner/03_timing.ipynb #4149118b
@@ -98,8 +107,8 @@ class TimingLearner(BlendingLearner):
         resuming = next((one for one in callbacks if isinstance(one, ResumeCallback)), None)
         return resuming.fit_ahead(self) if resuming else None
 
-    def _has_time_for_encoder(self, clock: Clock, callbacks: Sequence[Callback], n_passes: int) -> bool:
-        "Whether the first phase fits, which has `n_passes` over all documents."
+    def _has_time_for_encoder(self, clock: Clock, callbacks: Sequence[Callback], n_passes: int, is_new: bool) -> bool:
+        "Whether the first phase fits, which has `n_passes` over all documents. Only a new model may do without."
         clock.costs = costs = self.on_one_rank("measure the encoder", lambda: self.measure_costs(with_step=False))
         needed = costs.frozen + (n_passes - 1) * costs.one_pass
         if self._fit_ahead(callbacks) or self.on_one_rank(
@@ -110,7 +119,7 @@ class TimingLearner(BlendingLearner):
             f"The encoder needs about {in_words(needed)} even when frozen, and time_limit leaves "
             f"{in_words(max(clock.left, 0))}."
         )
-        if not self.words or self._likelihood(self.corpus) is None:
+        if not (is_new and self.words) or self._likelihood(self.corpus) is None:
             raise ValueError(f"{cause} Allow more time, or choose a smaller arch.")
         if not (self.ranks and self.ranks.rank):
             remedy = "So the model has only the word and sentence scorers. A smaller arch may fit."
@@ -140,7 +149,10 @@ class TimingLearner(BlendingLearner):
         if self._prints:
             say(f"With {in_words(max(clock.left, 0))} left, fine_tune {schedule}.")
         with replaced(self.model, backprop_frac=schedule.backprop_frac):
-            yield schedule.epochs, [StopInTime(clock, costs.closing + costs.blend - clock.limit / 50)]
+            yield (
+                schedule.epochs,
+                [StopInTime(clock, costs.validation + costs.closing + costs.blend - clock.limit / 50)],
+            )
 
     def _count_trained(self) -> int:
         return sum(parameter.numel() for parameter in self.model.parameters() if parameter.requires_grad)

@@ -27,7 +27,6 @@ from torch import Tensor
 from ..corpus.documents import Corpus
 from ..diagnose.costs import MOST_EPOCHS, check_time_limit
 from ..distributed.agreement import check_same_settings
-from ..distributed.equalized_learner import replaced
 from .timing import Clock, TimingLearner
 from ..model.heads import traits_of
 from ..scoring.blend import SCORERS
@@ -38,6 +37,7 @@ from ..tune.first_phase import AfterTraining, FirstPhase, has_collapsed, has_got
 from ..tune.held_out import HeadFit, InitialWeights, held_out_scores
 from ..tune.recentring import bias_shift, recentring_sample
 from ..tune.warm_up import CentredSteps, lr_fraction, scale_down_head, warm_up_epochs
+from ..utils.attributes import replaced
 
 # %% ../../nbs/learner/04_tuning.ipynb #52606be5
 @dataclass
@@ -257,7 +257,7 @@ class TuningLearner(UnfreezingLearner):
                 self._say_if_long(run.corpus, epochs)
             else:
                 self._fit_scorers_first(run)
-                if not self._has_time_for_encoder(clock, run.callbacks, n_passes=freeze_epochs or 1):
+                if not self._has_time_for_encoder(clock, run.callbacks, freeze_epochs or 1, self._is_new(run)):
                     return self._do_without_encoder(run)
             after_warm_up = self._train_head(run, freeze_epochs, rates)
             self.unfreeze()
@@ -276,6 +276,11 @@ class TuningLearner(UnfreezingLearner):
         if self.words and run.likelihood:
             fit = partial(fit_scorers, run.corpus, run.likelihood, SCORERS, run.earlier, self._shows_progress)
             run.scorers = self.on_one_rank("fit the word scorer", fit)
+
+    def _is_new(self, run: _Run) -> bool:
+        "Whether the encoder and the head have learnt nothing that a model without them would lose."
+        has_used_encoder = run.earlier is not None and not run.earlier.blend.ignores_encoder
+        return bool(self.initial_weights and self.initial_weights.hold_for(self.model)) and not has_used_encoder
 
     def _do_without_encoder(self, run: _Run) -> None:
         assert run.likelihood

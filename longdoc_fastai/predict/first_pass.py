@@ -6,7 +6,8 @@
 __all__ = ['counts_of_questions', 'SentenceCounts', 'find_passages', 'first_passages']
 
 # %% ../../nbs/predict/06_first_pass.ipynb #681cf22e
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,7 @@ from longdoc_fastai.scoring.stems import (
     sentences_of,
     starting_weights,
 )
+from ..targets.questionnaire import read_questions
 from ..text.chunks import Sections, sections_of
 from ..text.sentences import sentences_around
 from ..text.unread import Unread
@@ -33,6 +35,13 @@ from ..utils.errors import MAX_CHARS, check_count
 from ..utils.progress import with_progress
 
 # %% ../../nbs/predict/06_first_pass.ipynb #caa9eeef
+def _listed_with_answers(questions: Any) -> bool:
+    "Whether they are in one of the forms that only the widget and the workbook need."
+    return isinstance(questions, Path) or (
+        isinstance(questions, Mapping) and any(isinstance(one, Mapping) for one in questions.values())
+    )
+
+
 def _checked_questions(questions: Any) -> dict[Any, str]:
     if isinstance(questions, str):
         questions = [questions]
@@ -88,7 +97,7 @@ class SentenceCounts:
 # %% ../../nbs/predict/06_first_pass.ipynb #4f916a24
 def find_passages(
     texts: Any,  # As for `predict_df`: a text or a `Path`, a collection or table of them, or the `Path` of a folder
-    questions: Mapping[Any, str] | Sequence[str],  # From a name to its sentence; or only sentences
+    questions: Any,  # From a name to its sentence; only sentences; or as for `Labeller`, with the `Path` of a file
     top: int = 3,  # The most passages for each question and document
     text_col: Hashable | None = None,
     *,
@@ -97,6 +106,8 @@ def find_passages(
 ) -> pd.DataFrame:
     "The likeliest passages for each question, in the columns of `evidence_df`. It needs no labels and no model."
     check_count("top", top, least=1)
+    if _listed_with_answers(questions):
+        questions = {one.name: one.search_words for one in read_questions(questions).questions}
     named, items = _checked_questions(questions), as_series(texts)
     items = text_column(items, text_col, "text") if isinstance(items, pd.DataFrame) else items
     check_documents(items, max_chars)

@@ -103,9 +103,7 @@ class Shortcut:
         if blend and blend.ignores_encoder:
             margin = 0
         elif blend and record:
-            margin = choose_margin(record.current_rows, target, decode)
-            if len(record.review_rows) >= _LEAST_ROWS:  # a split of the user's may be unlike the training rows
-                margin = max(margin, choose_margin(record.review_rows, target, decode))
+            margin = choose_margin(record.review_rows, target, decode)
         if margin == np.inf or record is None or not len(record.review_rows):
             return cls(margin, min(margin, 1), record)
         is_decided = are_decided(record.review_rows.outputs_of_words, margin, target, decode)

@@ -95,7 +95,7 @@ def _time_candidates(
         try:
             learn = make_learner(candidate.arch)
             costs = learn.measure_costs(with_step=candidate.needs_gpu, work=work)
-        except (OSError, MemoryError, torch.OutOfMemoryError) as error:
+        except (OSError, ValueError, MemoryError, torch.OutOfMemoryError) as error:  # no network, or no memory
             if not timed:
                 raise
             warnings.warn(f"{candidate.arch} cannot be tried: {error}", stacklevel=1)
@@ -141,9 +141,11 @@ def choose_encoder(
     *,
     epochs: int = 0,  # For which there must be time
     world: int = 1,
+    n_runs: int = 1,  # That share the time, as those of a cross-validation do
     with_trial: bool = True,
 ) -> Choice:
     "The best of the `candidates` for a `fine_tune` that ends within `seconds` from now."
+    seconds /= n_runs
     ends_at, corpus, has_gpu = monotonic() + seconds, corpus_of(dls), rank_device(dls.device).type != "cpu"
     usable = [one for one in candidates if has_gpu or not one.needs_gpu]
     timed = _time_candidates(usable, make_learner, Work.of(corpus, dls.train.bs, world), epochs, ends_at)
