@@ -1,7 +1,6 @@
 """`longdoc train --time-limit` with its defaults: how long it takes, what it chooses, and its test score."""
 
 import argparse
-import json
 import subprocess
 import sys
 from pathlib import Path
@@ -50,9 +49,7 @@ if __name__ == "__main__":
     start, model = monotonic(), str(work / "model")
     train = ["train", str(work / "train.jsonl"), "--out", model, "--time-limit", options.limit, *flags]
     subprocess.run([*LONGDOC, *train], check=True)
-    found = {"minutes": round((monotonic() - start) / 60, 1)}
-    for name, more in {"score": [], "with --fast": ["--fast"]}.items():
-        out = work / "answers.jsonl"
-        subprocess.run([*LONGDOC, "predict", model, str(work / "test.jsonl"), "--out", str(out), *more], check=True)
-        found[name] = round(score(test.label, answers_in(out, test.label.iloc[0])), 1)
-    print(options.name, options.limit, json.dumps(found))
+    minutes, out = (monotonic() - start) / 60, work / "answers.jsonl"
+    print(f"{options.name}: {minutes:.1f} minutes of {options.limit}", flush=True)
+    subprocess.run([*LONGDOC, "predict", model, str(work / "test.jsonl"), "--out", str(out)], check=True)
+    print(f"{options.name}: a test score of {score(test.label, answers_in(out, test.label.iloc[0])):.1f}")

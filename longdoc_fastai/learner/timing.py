@@ -17,6 +17,7 @@ from fastai.callback.core import Callback, CancelFitException, CancelTrainExcept
 
 from ..corpus.documents import Corpus
 from longdoc_fastai.diagnose.costs import (
+    LEEWAY,
     LONG_FIT,
     Costs,
     Schedule,
@@ -110,7 +111,7 @@ class TimingLearner(BlendingLearner):
     def _has_time_for_encoder(self, clock: Clock, callbacks: Sequence[Callback], n_passes: int, is_new: bool) -> bool:
         "Whether the first phase fits, which has `n_passes` over all documents. Only a new model may do without."
         clock.costs = costs = self.on_one_rank("measure the encoder", lambda: self.measure_costs(with_step=False))
-        needed = costs.frozen + (n_passes - 1) * costs.one_pass
+        needed = LEEWAY * (costs.frozen + (n_passes - 1) * costs.one_pass)
         if self._fit_ahead(callbacks) or self.on_one_rank(
             "look at the clock", lambda: needed <= clock.left + clock.limit / 20
         ):

@@ -20,7 +20,7 @@ from fastai.data.core import DataLoaders
 from ..corpus.documents import Corpus
 from ..data.as_corpus import corpus_of
 from ..data.dataloaders import all_rows, split_anew
-from ..diagnose.costs import Costs, Schedule, Work, in_words
+from ..diagnose.costs import LEEWAY, Costs, Schedule, Work, in_words
 from ..learner.longdoc import LongDocLearner
 from ..model.devices import rank_device
 from ..targets.likelihood import likelihood_of
@@ -100,7 +100,7 @@ def _time_candidates(
                 raise
             warnings.warn(f"{candidate.arch} cannot be tried: {error}", stacklevel=1)
             break
-        timed.append(_Timed(candidate.arch, learn, costs, costs.whole(least, learn.words)))
+        timed.append(_Timed(candidate.arch, learn, costs, LEEWAY * costs.whole(least, learn.words)))
     return timed
 
 # %% ../../nbs/workflows/02_choosing.ipynb #c0da9bd4
@@ -150,7 +150,7 @@ def choose_encoder(
     usable = [one for one in candidates if has_gpu or not one.needs_gpu]
     timed = _time_candidates(usable, make_learner, Work.of(corpus, dls.train.bs, world), epochs, ends_at)
     fitting = [one for one in timed if one.seconds <= ends_at - monotonic()][-3:] or timed[:1]
-    table = pd.DataFrame({"needs at least": [in_words(one.seconds) for one in timed]}, [one.arch for one in timed])
+    table = pd.DataFrame({"time to allow": [in_words(one.seconds) for one in timed]}, [one.arch for one in timed])
     best, rows, why = fitting[-1], np.empty(0, int), "It goes by the time alone."
     if with_trial and len(fitting) > 1:
         spare = min(seconds / 10, ends_at - monotonic() - best.seconds)
