@@ -3448,6 +3448,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                     'longdoc_fastai/scoring/weights.py'),
                                                 'longdoc_fastai.scoring.weights.constant_weights': ( 'scoring/weights.html#constant_weights',
                                                                                                      'longdoc_fastai/scoring/weights.py'),
+                                                'longdoc_fastai.scoring.weights.design_effect': ( 'scoring/weights.html#design_effect',
+                                                                                                  'longdoc_fastai/scoring/weights.py'),
                                                 'longdoc_fastai.scoring.weights.fit_weights': ( 'scoring/weights.html#fit_weights',
                                                                                                 'longdoc_fastai/scoring/weights.py'),
                                                 'longdoc_fastai.scoring.weights.weighed': ( 'scoring/weights.html#weighed',

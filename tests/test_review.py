@@ -69,7 +69,7 @@ def test_easy_negatives_do_not_fill_the_figure_for_the_given_labels(share):
 
 def test_what_the_rows_cannot_support_is_marked_and_explained(arch):
     learn = trained(arch, "single")
-    with pytest.warns(UserWarning, match="120 held-out rows support at most 0.[89]"):
+    with pytest.warns(UserWarning, match="120 held-out documents support at most 0.[89]"):
         assert learn.predict_df(TEST[:9], review=0.999).needs_review.all()
     learn.save_pretrained("model", with_validation=False)
     with pytest.warns(UserWarning, match="no validation rows"):

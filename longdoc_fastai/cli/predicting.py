@@ -278,6 +278,7 @@ def predict(
     **options: Any,
 ) -> None:
     "Write a row for each document in `source` to the file `out`, or as CSV to a stream."
+    nearest = nearest or (review is not None and _is_workbook(out))  # a flagged answer needs something to read
     top = top or (1 if evidence or nearest or _is_workbook(out) else None)
     loading = {name: options.pop(name) for name in ("max_chars", "token_budget") if name in options}
     reading = {"encoding": options.get("encoding"), "allow_scans": allow_scans}

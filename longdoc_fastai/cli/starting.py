@@ -55,7 +55,7 @@ def start(
     print(
         f"{out} has {len(asked.questions):,} question(s) for each of {len(table) - len(faults):,} document(s). Choose "
         "the answers for ten documents or more, and in the column mark give the number of the passage that shows each. "
-        f"Then run: longdoc train {out}{folder} --out model --epochs 0"
+        f"Then run: longdoc train {out}{folder} --out model --time-limit 10m"
     )
     if faults:
         raise ValueError(

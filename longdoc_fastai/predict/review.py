@@ -119,7 +119,7 @@ class Review:
         if record and len(rows := record.review_rows):
             self.outlook, self._true = outlook_of(share, rows, target, decode), rows.targets
             most = int(100 * self.outlook.most) / 100
-            why = f"the {len(rows):,} held-out rows support at most {most}. Lower it, or add rows"
+            why = f"the {len(rows):,} held-out documents support at most {most}. Lower it, or label more"
         self.warning = None
         if self.outlook.flagged == 1:
             self.warning = f"Every answer is flagged for review={share}, because {why}."

@@ -111,7 +111,7 @@ class _Rows:
         ]
         folds = deal_folds(corpus.checked_groups, rows.documents.keys, n_folds=5)
         parts = self._parts(encoder, others, self.guess.expand(len(rows), -1))
-        return PartScores(parts, *map(torch.from_numpy, (rows.targets, folds)))
+        return PartScores(parts, *map(torch.from_numpy, (rows.targets, folds, corpus.checked_groups)))
 
     def trials(self, encoder: Tensor | None, others: list[np.ndarray]) -> PartScores:
         "Those of all trials; or only of the first ones, if a checkpoint has no others."
@@ -123,7 +123,8 @@ class _Rows:
             return self.likelihood.guess(self.y[trial.taught]).expand(len(trial.scored), -1).numpy()
 
         guesses = torch.as_tensor(folds.scores(guess)).float()[: len(rows)]
-        return PartScores(self._parts(encoder, others, guesses), self.y[rows], torch.from_numpy(folds.of_row[rows]))
+        sides = folds.of_row[rows], self.corpus.groups.numbers[rows]
+        return PartScores(self._parts(encoder, others, guesses), self.y[rows], *map(torch.from_numpy, sides))
 
     def unseen(self, mixed: Mapping[str, Mixed], name: str, has_words: bool) -> UnseenScores:
         "The mix of that `name`, in the model's own units."

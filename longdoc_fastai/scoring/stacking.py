@@ -25,6 +25,7 @@ class PartScores(NamedTuple):
     scores: Tensor  # `[documents, parts, outputs]`
     y: Tensor
     folds: Tensor
+    groups: Tensor
 
     def where(self, is_wanted: Any) -> "PartScores":
         return PartScores(*(part[is_wanted] for part in self))
@@ -73,7 +74,7 @@ class Stacker:
         if rows is None or not len(rows.y) or not self.priors:  # the encoder alone is left as it is
             return prior
         of_guess = 0.5 if len(self.likelihood.parts.unique()) >= 4 and self.likelihood.higher_is_better else 0
-        return fit_weights(self.likelihood, rows.scores, rows.y, prior, shift * self.trust, of_guess)
+        return fit_weights(self.likelihood, rows.scores, rows.y, prior, shift * self.trust, of_guess, rows.groups)
 
     def _mix(self, name: str, rows: PartScores | None, weights: Tensor) -> Mix:
         earlier = (self.earlier or {}).get(name)

@@ -163,7 +163,7 @@ class ResumeCallback(Callback):
             self.learn.logger(row)
         self._resumed = {"counters": checkpoint["counters"], **checkpoint["chance"][self._rank]}
         if checkpoint["position"] is None:
-            self._say(f"This fit is finished, and was loaded from {self.checkpoint_file}. Any later one goes on.")
+            self._say(f"This phase of training had ended, and was loaded from {self.checkpoint_file}.")
             self._arrive()
             self._was_cut_short, self._has_caught_up = False, True
             raise CancelFitException

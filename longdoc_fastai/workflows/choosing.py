@@ -151,7 +151,7 @@ def choose_encoder(
     timed = _time_candidates(usable, make_learner, Work.of(corpus, dls.train.bs, world), epochs, ends_at)
     fitting = [one for one in timed if one.seconds <= ends_at - monotonic()][-3:] or timed[:1]
     table = pd.DataFrame({"time to allow": [in_words(one.seconds) for one in timed]}, [one.arch for one in timed])
-    best, rows, why = fitting[-1], np.empty(0, int), "It goes by the time alone."
+    best, rows, why = fitting[-1], np.empty(0, int), "It is the largest that fits the time."
     if with_trial and len(fitting) > 1:
         spare = min(seconds / 10, ends_at - monotonic() - best.seconds)
         rows = trial_rows(corpus, spare / sum(one.costs.speeds.forward for one in fitting))
@@ -164,6 +164,8 @@ def choose_encoder(
         sign = 1 if corpus.target.labels else -1
         best = max(reversed(fitting), key=lambda one: sign * table[metric][one.arch])
         why = f"The scores are those of a linear probe on {len(rows):,} training rows, which no report counts."
+    if len(timed) < len(usable):
+        why += f" There is no time or room for {usable[len(timed)].arch}."
     summary = f"{table.to_string(na_rep='')}\nThe choice is {best.arch}. {why}"
     can_train = best.costs.whole(Schedule(1, 0.125), best.learn.words) <= ends_at - monotonic()
     lr = next(one.lr for one in candidates if one.arch == best.arch)
