@@ -17,15 +17,22 @@ from release import BLENDED, KINDS, TEXTS, answers, learner_of
 from longdoc_fastai import load_longdoc
 from longdoc_fastai.storage import pickles
 
-RELEASE, SECOND = SAVED / "release-0.1.0", SAVED / "release-0.2.0"
+RELEASE, SECOND, THIRD = (SAVED / f"release-0.{number}.0" for number in (1, 2, 3))
 EXPECTED = json.loads((RELEASE / "expected.json").read_text())
 for case in EXPECTED["answers"].values():  # the third text was empty, which gets no answer now
     case |= {name: case[name][:2] for name in ("texts", "outputs")}
     case["table"] = {name: cells[:2] for name, cells in case["table"].items()}
-EXPECTED["answers"] |= json.loads((SECOND / "expected.json").read_text())["answers"]
-
-
 LOOSELY = {"atol": 1e-5, "check_dtype": False}
+
+
+@pytest.fixture(params=[SECOND, THIRD], ids=lambda folder: folder.name)
+def blended(request):
+    """The folder of a release whose models have a blend."""
+    return request.param
+
+
+def pinned_answers(folder, kind):
+    return json.loads((folder / "expected.json").read_text())["answers"][kind]
 
 
 def assert_same_answers(found, expected):
@@ -50,21 +57,21 @@ def test_an_export_answers_as_it_did_and_trains_on(kind):
 
 @pytest.mark.pickles
 @pytest.mark.parametrize("kind", BLENDED)
-def test_a_blended_export_answers_as_it_did_and_trains_on(kind):
-    learn, expected = load_learner(SECOND / f"{kind}.export"), EXPECTED["answers"][kind]
+def test_a_blended_export_answers_as_it_did_and_trains_on(blended, kind):
+    learn, expected = load_learner(blended / f"{kind}.export"), pinned_answers(blended, kind)
     assert_same_answers(answers(learn), expected)
     pd.testing.assert_frame_equal(learn.predict_df(TEXTS, review=0.2), pd.DataFrame(expected["review"]), **LOOSELY)
     columns, data, _ = BLENDED[kind]
-    learn.dls = make_dls(str(SECOND / "encoder"), make_df().assign(**columns), **data)
+    learn.dls = make_dls(str(blended / "encoder"), make_df().assign(**columns), **data)
     quiet(learn).fine_tune(1)
     learn.export()
     assert load_learner("export.pkl").predict_df(TEXTS).equals(learn.predict_df(TEXTS))
 
 
 @pytest.mark.parametrize("kind", BLENDED)
-def test_blended_weights_and_saved_models_answer_as_they_did(kind):
-    expected = EXPECTED["answers"][kind]
-    for learn in (learner_of(kind, str(SECOND / "encoder")).load(str(SECOND / kind)), load_longdoc(SECOND / kind)):
+def test_blended_weights_and_saved_models_answer_as_they_did(blended, kind):
+    expected = pinned_answers(blended, kind)
+    for learn in (learner_of(kind, str(blended / "encoder")).load(str(blended / kind)), load_longdoc(blended / kind)):
         assert_same_answers(answers(learn), expected)
     pd.testing.assert_frame_equal(learn.predict_df(TEXTS, review=0.2), pd.DataFrame(expected["review"]), **LOOSELY)
 
@@ -74,6 +81,16 @@ def test_a_workbook_is_still_a_table_of_labels():
     book["Answers"].delete_cols([cell.value for cell in book["Answers"][1]].index("n_chunks") + 1)  # all are checked
     book.save("checked.xlsx")
     assert load_longdoc(SECOND / "blended-questions").evaluate("checked.xlsx").summary.accuracy == 1
+
+
+def test_the_checked_answers_of_a_workbook_with_a_row_for_each_are_still_labels():
+    book = load_workbook(THIRD / "answers.xlsx")
+    header, *rows = book["Answers"].rows
+    columns = [cell.value for cell in header]
+    for row in rows:
+        row[columns.index("checked")].value = "x"
+    book.save("checked.xlsx")
+    assert load_longdoc(THIRD / "blended-questions").evaluate("checked.xlsx").summary.accuracy == 1
 
 
 @pytest.mark.pickles
