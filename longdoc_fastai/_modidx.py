@@ -2579,6 +2579,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                       'longdoc_fastai/model/encoders.py'),
                                                'longdoc_fastai.model.encoders._why_unfit': ( 'model/encoders.html#_why_unfit',
                                                                                              'longdoc_fastai/model/encoders.py'),
+                                               'longdoc_fastai.model.encoders._zero_new_biases': ( 'model/encoders.html#_zero_new_biases',
+                                                                                                   'longdoc_fastai/model/encoders.py'),
                                                'longdoc_fastai.model.encoders.check_has_no_adapter': ( 'model/encoders.html#check_has_no_adapter',
                                                                                                        'longdoc_fastai/model/encoders.py'),
                                                'longdoc_fastai.model.encoders.encoder_for': ( 'model/encoders.html#encoder_for',

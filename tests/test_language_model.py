@@ -20,6 +20,7 @@ from longdoc_fastai import (
     longdoc_lm_learner,
     set_seed,
 )
+from longdoc_fastai.model.encoders import load_pretrained
 
 
 @pytest.fixture(scope="module")
@@ -64,13 +65,22 @@ def test_the_loss_and_metrics_are_those_of_the_stock_model(archs, family):
     assert lm.validate()[0] < output.loss
 
 
-@pytest.mark.parametrize(
-    "family", ["bert", "distilbert", "roberta", "deberta-v2", "albert", "modernbert", "longformer"]
-)
+MASKED_FAMILIES = ["bert", "distilbert", "roberta", "deberta-v2", "albert", "modernbert", "longformer"]
+
+
+@pytest.mark.parametrize("family", MASKED_FAMILIES)
+def test_a_new_head_holds_nothing_that_was_left_in_memory(small_encoder, request, family):
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
+    torch.use_deterministic_algorithms(True)  # which fills new memory with NaN
+    network, missing = load_pretrained(small_encoder(family), None, None, AutoModelForMaskedLM)
+    assert missing and all(parameter.isfinite().all() for parameter in network.parameters())
+
+
+@pytest.mark.parametrize("family", MASKED_FAMILIES)
 def test_a_step_scores_only_the_masked_places_and_has_the_stock_gradient(small_encoder, tmp_path, family):
     tokenizer = AutoTokenizer.from_pretrained(small_encoder(family), mask_token="<")
     tokenizer.save_pretrained(tmp_path)
-    AutoModelForMaskedLM.from_pretrained(small_encoder(family)).save_pretrained(tmp_path)
+    load_pretrained(small_encoder(family), None, None, AutoModelForMaskedLM)[0].save_pretrained(tmp_path)
     stock, lm, seen = AutoModelForMaskedLM.from_pretrained(tmp_path), make_lm(str(tmp_path), max_grad_norm=None), {}
 
     class Look(Callback):

@@ -228,7 +228,18 @@ def load_pretrained(
         raise ValueError(f"config makes {name} {list(wanted)}, but {arch} has it as {list(stored)}. Leave sizes alone.")
     for tensor in [*encoder.parameters(), *encoder.buffers()]:
         tensor.data = tensor.data.clone()  # they map the file, which may be overwritten
-    return encoder, set(report["missing_keys"])
+    missing = set(report["missing_keys"])
+    _zero_new_biases(encoder, missing)
+    return encoder, missing
+
+
+def _zero_new_biases(model: PreTrainedModel, missing: set[str]) -> None:
+    "transformers leaves some, such as that of Longformer's language-model head, as whatever the memory held."
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    loaded = {parameter for name, parameter in parameters.items() if name not in missing}
+    for name, parameter in parameters.items():
+        if name.endswith("bias") and parameter not in loaded:
+            parameter.data.zero_()
 
 
 @contextmanager
