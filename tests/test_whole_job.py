@@ -18,7 +18,7 @@ from test_cli import longdoc, small
 from workbooks import answers_in, edit
 
 from longdoc_fastai import ChunkedTextDataLoaders, load_longdoc, longdoc_learner
-from longdoc_fastai.cli import learners
+from longdoc_fastai.cli.learners import recipe_for
 from longdoc_fastai.data.dataloaders import all_rows
 from longdoc_fastai.data.marked_rows import marks_of
 from longdoc_fastai.workflows.recipes import Recipe, training_data
@@ -126,7 +126,8 @@ def test_early_stopping_keeps_the_best_epoch_and_leaves_the_users_files(arch):
 def test_going_on_never_validates_on_what_was_trained_on(arch):
     trained(arch, "single").save_pretrained("model")
     (df := noisy_df(200).drop(columns="is_valid").replace({"label": {CUES[0]: "pink"}})).to_csv("more.csv")
-    learn = learners.make_learner(Path("more.csv"), start=Path("model"), new_labels=True)
+    recipe = recipe_for(Path("more.csv"), start=Path("model"), new_labels=True)
+    learn = recipe.learner(recipe.dls)
     assert set(learn.dls.valid_ds.items.text).isdisjoint(df.text[:60]) and "pink" in learn.target.labels
     assert torch.equal(weights(learn.model.encoder), weights(trained(arch, "single").model.encoder))
 
