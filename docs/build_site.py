@@ -1,6 +1,7 @@
-"""Builds the manual in `_docs`, from the README, these guides and the notebooks. `make docs` runs this."""
+"""Builds `_docs` from the README, these guides, the tutorials and the public API. `make docs` runs this."""
 
 import argparse
+import inspect
 import os
 import re
 import shutil
@@ -15,12 +16,33 @@ import nbformat
 import yaml
 from nbclient import NotebookClient
 
+import longdoc_fastai
+
 ROOT = Path(__file__).resolve().parents[1]
 STAGE, SITE = ROOT / "_proc", ROOT / "_docs"
 GUIDES = ["labelling", "files", "train", "evaluate", "deploy", "several-gpus", "command-line", "how-it-works"]
 GUIDES += ["benchmarks"]
-PARTS = ["utils", "text", "io", "targets", "corpus", "scoring", "storage", "predict", "model", "data", "distributed"]
-PARTS += ["train", "tune", "evaluate", "diagnose", "learner", "workflows", "labelling", "apps", "cli"]
+
+
+def public_notebooks() -> list[Path]:
+    """Those that define a public name or a class that it inherits from, relative to `nbs`."""
+    public = [getattr(longdoc_fastai, name) for name in longdoc_fastai.__all__]
+    classes = [base for one in public if inspect.isclass(one) for base in inspect.getmro(one)]
+    modules = {one.__module__ for one in [*classes, *filter(inspect.isfunction, public)]}
+    modules |= {"longdoc_fastai.demo", "longdoc_fastai.cli.app"}
+    found = []
+    for path in sorted(path.relative_to(ROOT / "nbs") for path in ROOT.glob("nbs/**/[0-9][0-9]_*.ipynb")):
+        if ".".join(["longdoc_fastai", *path.parent.parts, path.stem[3:]]) in modules:
+            found.append(path)
+    return found
+
+
+def stage_notebooks(notebooks: list[Path]) -> None:
+    names = "|".join(re.escape(path.name) for path in notebooks)
+    subprocess.run(["nbdev-proc-nbs", "--file-re", f"^({names})$"], cwd=ROOT, check=True)
+    for staged in list(STAGE.rglob("*.ipynb")):  # nbdev goes by the name alone, which two parts may share
+        if staged.relative_to(STAGE) not in notebooks:
+            staged.unlink()
 
 
 def stage_page(page: Path, name: str) -> None:
@@ -46,16 +68,12 @@ def is_progress(output: dict) -> bool:
     return page is not None and (not page.strip() or "progress" in page.split("</style>")[0] and "<progress" in page)
 
 
-def sidebar() -> list[object]:
-    def notebooks(pattern: str) -> list[str]:
-        return sorted(path.relative_to(STAGE).as_posix() for path in STAGE.glob(pattern))
-
-    api = [{"section": part, "contents": notebooks(f"{part}/*.ipynb")} for part in PARTS]
+def sidebar(tutorials: list[Path], api: list[Path]) -> list[object]:
     return [
         {"text": "Overview", "href": "index.md"},
-        {"section": "Tutorials", "contents": notebooks("tutorials/*.ipynb")},
+        {"section": "Tutorials", "contents": [path.as_posix() for path in tutorials]},
         {"section": "Guides", "contents": [f"docs/{name}.md" for name in GUIDES]},
-        {"section": "API", "contents": [*notebooks("*.ipynb"), *api]},
+        {"section": "API", "contents": [path.as_posix() for path in api]},
         "CHANGELOG.md",
         "CONTRIBUTING.md",
     ]
@@ -97,7 +115,9 @@ if __name__ == "__main__":
         sys.exit("The site needs Quarto on the PATH: see https://quarto.org, or conda-forge's package `quarto`.")
     os.environ["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     shutil.rmtree(STAGE, ignore_errors=True)
-    subprocess.run(["nbdev-proc-nbs"], cwd=ROOT, check=True)
+    tutorials = sorted(path.relative_to(ROOT / "nbs") for path in ROOT.glob("nbs/tutorials/*.ipynb"))
+    api = public_notebooks()
+    stage_notebooks([*tutorials, *api])
     stage_page(ROOT / "README.md", "index.md")
     for name in ["CHANGELOG.md", "CONTRIBUTING.md", *(f"docs/{guide}.md" for guide in GUIDES)]:
         stage_page(ROOT / name, name)
@@ -107,7 +127,7 @@ if __name__ == "__main__":
         tutorial.write_text(tutorial.read_text().replace("](../../", "](../"))
         if not options.no_run:
             run_tutorial(tutorial)
-    (STAGE / "sidebar.yml").write_text(yaml.dump({"website": {"sidebar": {"contents": sidebar()}}}))
+    (STAGE / "sidebar.yml").write_text(yaml.dump({"website": {"sidebar": {"contents": sidebar(tutorials, api)}}}))
     subprocess.run(["quarto", "render", "--no-execute"], cwd=STAGE, check=True)
     shutil.rmtree(SITE, ignore_errors=True)
     (STAGE / "_docs").rename(SITE)
