@@ -10,15 +10,15 @@ import pandas as pd
 from accuracy import RECIPES, learner_for, parts_alone, read, remember_vectors, stored_vectors
 
 from longdoc_fastai import set_seed
-from longdoc_fastai.learner import tuning
-from longdoc_fastai.tune.warm_up import CentredSteps
+from longdoc_fastai.learner import longdoc
+from longdoc_fastai.tune.warm_up import warm_up
 
 WITHOUT = {
     "nothing": nullcontext(),
-    "centred-steps": patch.multiple(CentredSteps, before_step=lambda _: None, after_step=lambda _: None),
-    "held-out-heads": patch.object(tuning, "held_out_scores", return_value=None),
-    "lr-fraction": patch.object(tuning, "lr_fraction", return_value=1.0),
-    "scaling-down": patch.object(tuning, "scale_down_head", return_value=False),
+    "held-out-heads": patch.object(longdoc, "warm_up", lambda *given: warm_up(*given[:3], None, False)),
+    "lr-fraction": patch.object(longdoc, "lr_fraction", return_value=1.0),
+    "scaling-down": patch.object(longdoc, "scale_down_head", return_value=False),
+    "recentring": patch.object(longdoc, "recentre", lambda *given: given[-1]),
 }
 
 

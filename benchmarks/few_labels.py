@@ -11,6 +11,9 @@ import numpy as np
 import pandas as pd
 from accuracy import remember_vectors, stored_vectors
 from common import TINY_BERT
+from scipy.optimize import minimize
+from scipy.special import expit, logit
+from sklearn.metrics import log_loss
 from true_figures import table_of
 
 from longdoc_fastai import ChunkedTextDataLoaders, find_passages, longdoc_learner, set_seed
@@ -45,6 +48,29 @@ def passage_figures(passages: pd.DataFrame, test: pd.DataFrame) -> dict[str, flo
     return {name: 100 * value for name, value in found.items()}
 
 
+def evidence_clues(learn: Any, test: pd.DataFrame) -> pd.DataFrame:
+    """For the three best passages of each answer, what `p_evidence` is made of. Each is found with a unit weight."""
+    calibration, found = learn.model.blend.finder.calibration, []
+    earlier = calibration.copy()
+    for weights in ([50, 0, 0], [0, 1, 0], [0, 0, 1]):
+        calibration[:] = weights
+        found.append(learn.evidence_df(test.text, top=3, nearest=True))
+    calibration[:] = earlier
+    present, score, behind = (one.p_evidence for one in found)
+    clues = {"one": 1.0, "score": logit(score / present), "behind": logit(behind / present)}
+    return pd.DataFrame(clues | {"present": present, "is_true": with_truth(found[0], test).is_true}).dropna()
+
+
+def fitted_constants(tables: list[pd.DataFrame]) -> np.ndarray:
+    """The `WITHOUT_MARKS` with the lowest mean log loss over the `tables` of `evidence_clues`."""
+
+    def loss(weights: np.ndarray) -> float:
+        said = [expit(one.iloc[:, :3] @ weights) * one.present for one in tables]
+        return np.mean([log_loss(one.is_true, p.clip(0, 1)) for one, p in zip(tables, said, strict=True)])
+
+    return minimize(loss, np.ones(3), method="Nelder-Mead").x
+
+
 def one_draw(table: Any, n_train: int, seed: int, known: dict[bytes, Any], arguments: Any) -> dict[str, float]:
     df, data, options = table
     test, data = df[df.split == arguments.split], data | arguments.data
@@ -65,6 +91,8 @@ def one_draw(table: Any, n_train: int, seed: int, known: dict[bytes, Any], argum
     found = {"score": score()}
     if arguments.passages:
         found |= passage_figures(learn.evidence_df(test.text, top=3, nearest=True), test)
+    if arguments.clues:
+        evidence_clues(learn, test).to_csv(arguments.clues / f"{arguments.name}-{n_train}-{seed}.csv", index=False)
     if arguments.parts:
         corpus, start = learn.corpus, process_time()
         SentenceScorer.fit(corpus, learn._likelihood(corpus), False)
@@ -87,6 +115,7 @@ if __name__ == "__main__":
     parser.add_argument(
         "--parts", action="store_true", help="also score the encoder alone, and time the sentence scorer"
     )
+    parser.add_argument("--clues", type=Path, help="a folder that gathers passages, to fit the constants of p_evidence")
     parser.add_argument("--data", type=json.loads, default={}, help="other options of from_df, as JSON")
     parser.add_argument("--vectors", type=Path, help="a folder that keeps the frozen encoder's vectors between runs")
     arguments = parser.parse_args()
@@ -102,3 +131,7 @@ if __name__ == "__main__":
                 test, questions = df[df.split == arguments.split], options.get("descriptions") or data["vocab"]
                 draws = pd.DataFrame([passage_figures(find_passages(test.text, questions), test)])
             print(arguments.name, n_train, draws.mean().round(1).to_dict(), flush=True)
+    if arguments.clues:
+        print(
+            "Constants for all that it holds:", fitted_constants(list(map(pd.read_csv, arguments.clues.glob("*.csv"))))
+        )

@@ -11,13 +11,11 @@ def review_by_kind(
 ) -> dict[str, float]:
     """Of the answers that `review=share` doesn't flag: their share, and how many are right, for each kind."""
     target, review = learn.target, learn.predictor.reviewer(share)
-    withheld = target.are_withheld(given, review.record.review_rows.targets)
+    withheld = target.are_withheld(given, review.outlook.usual)
     unflagged = ~review.outlook.cuts.flags(target.confidences(outputs, given), withheld)
     right = target.are_right(given, true)[0]
     found = {"unflagged": unflagged.mean(), "said missed": review.outlook.missed or 0}
-    found["missed"] = (withheld & unflagged & ~right).sum() / (
-        ~target.are_withheld(true, review.record.review_rows.targets)
-    ).sum()
+    found["missed"] = (withheld & unflagged & ~right).sum() / (~target.are_withheld(true, review.outlook.usual)).sum()
     for name, kind in {"given": unflagged & ~withheld, "withheld": unflagged & withheld}.items():
         found[f"{name} right"] = right[kind].mean() if kind.any() else np.nan
     return {f"{name} at {share}": value for name, value in found.items()}

@@ -11,13 +11,13 @@ from typing import Any
 
 from .storage.pickles import EarlierModules
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 _FASTAI_MODULES = ("fastai.distributed", "fastai.text.all")
 # These need no torch, and asking for one imports none.
 _LIGHT_NAMES = {
     "Sections": "text.chunks",
-    "strip_html": "text.html",
+    "strip_html": "text.web_pages",
     "read_document": "io.documents",
     "Predictor": "predict.predictor",
     "find_passages": "predict.first_pass",

@@ -1,6 +1,7 @@
 """A blend belongs to the weights beside it, and the history ends on the model that the user gets."""
 
 import inspect
+from pathlib import Path
 
 import pandas as pd
 import pytest
@@ -53,16 +54,26 @@ class Interrupt(Callback):
         raise KeyboardInterrupt
 
 
-def test_the_blend_stays_only_while_the_weights_do(arch):
+@pytest.mark.parametrize("use", ["predict_df", "validate", "save", "save_pretrained", "export"])
+@pytest.mark.parametrize("fit", ["fit", "fine_tune"])
+def test_after_an_interrupted_fit_the_model_gets_a_new_blend_before_it_is_used(arch, fit, use):
     learn = tuned(arch)
-    blend = learn.model.blend
+    earlier = learn.model.blend
+    with pytest.raises(KeyboardInterrupt):
+        getattr(learn, fit)(1, cbs=Interrupt())
+    getattr(learn, use)(*{"predict_df": ["red"], "validate": []}.get(use, ["file"]))
+    assert learn.model.blend not in (None, earlier) and score(learn) == 1
+
+
+def test_lr_find_leaves_no_trace(arch):
+    learn = learner(arch, cbs=CSVLogger())
     learn.lr_find(num_it=8, show_plot=False, suggest_funcs=None)
-    assert learn.model.blend is blend
-    learn.save("whole"), learn.save_encoder("encoder")
-    for change in (learn.fit, learn.fine_tune):
-        with pytest.raises(KeyboardInterrupt):
-            change(1, cbs=Interrupt())
-        assert learn.model.blend is None and learn.load("whole").model.blend
+    assert not len(learn.history.training_keys) and not Path("history.csv").exists()
+    learn.fine_tune(1)
+    blend, logged = learn.model.blend, Path("history.csv").read_text()
+    learn.lr_find(num_it=8, show_plot=False, suggest_funcs=None)
+    assert learn.model.blend is blend and Path("history.csv").read_text() == logged
+    learn.save_encoder("encoder")
     assert learn.load_encoder("encoder").model.blend is None
 
 
@@ -70,7 +81,7 @@ def test_an_interrupt_in_the_held_out_scoring_leaves_gradients_on(arch):
     learn = learner(arch)
 
     def interrupt(*_):
-        if any(frame.function == "_map_vectors" for frame in inspect.stack(0)):
+        if any(frame.function == "head_scores" for frame in inspect.stack(0)):
             raise KeyboardInterrupt
 
     learn.model.head.register_forward_hook(interrupt)
@@ -90,6 +101,6 @@ def test_loggers_end_on_the_finished_model(arch, epochs):
     history, last = pd.read_csv("history.csv"), list(learn.final_record)
     learn.recorder.plot_loss()
     loss, final = learn.validate()
-    assert history.accuracy.iloc[-2] < 0.8 and history.epoch.is_unique and final == 1
+    assert history.epoch.tolist() == list(range(epochs + 1)) and (history.accuracy[:-1] < 0.8).all() and final == 1
     assert history[["valid_loss", "accuracy"]].iloc[-1].tolist() == last[1:] == pytest.approx([loss, final], abs=1e-5)
     assert EventAccumulator("board").Reload().Scalars("accuracy")[-1].value == final

@@ -24,7 +24,7 @@ def run_offline(*arguments, **environment):
 
 
 def assert_all_passed(run):
-    assert run.returncode == 0 and run.stdout.count("PASS") == 6, run.stdout + run.stderr
+    assert run.returncode == 0 and run.stdout.count("PASS") == 8, run.stdout + run.stderr
     assert run.stdout.count(f"torch {torch.__version__}") == 1 and "2 ranks on cpu" in run.stdout
 
 

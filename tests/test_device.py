@@ -69,11 +69,20 @@ def card(device):
     standin.module.capacity = capacity
 
 
-def learner_on(device, arch, kind="single", df=None, data=None, **options):
+@pytest.fixture
+def moving_in_place(device):
+    """A parameter that moves to CUDA stays the same object, on which an optimizer relies. The stand-in needs this."""
+    torch.__future__.set_swap_module_params_on_conversion(device.type == standin.NAME)
+    yield
+    torch.__future__.set_swap_module_params_on_conversion(False)
+
+
+def learner_on(device, arch, kind="single", df=None, data=None, moves=True, **options):
     columns, target = TARGETS[kind]
     df = make_df(longest=40).assign(**columns) if df is None else df
     learn = make_learner(arch, df, target | {"device": torch.device(device)} | (data or {}), **options)
-    learn.model.to(device)
+    if moves:  # a user leaves that to the first fit, which has made its optimizer by then
+        learn.model.to(device)
     return learn
 
 
@@ -108,10 +117,15 @@ def test_so_has_every_family(device, small_encoder, family):
     assert_gradient_of_the_cpu(device, small_encoder(family), checkpoint_layers=family == "roberta")
 
 
-@pytest.mark.parametrize("name", ["exact gradients", "dropout replays", "fp16", "bf16", "out of memory"])
-def test_the_self_test(device, name):
+@pytest.mark.parametrize(
+    "name", ["exact gradients", "dropout replays", "fp16", "bf16", "out of memory", "checksums", "a whole job"]
+)
+def test_the_self_test(device, name, request):
+    if name == "a whole job":
+        request.getfixturevalue("moving_in_place")
     try:
-        assert "off by" in SelfTest(save_random_bert(Path("bert"), **SMALL), device).checks()[name]()
+        said = SelfTest(save_random_bert(Path("bert"), **SMALL), device).checks()[name]()
+        assert "off by" in said or said.startswith("equal")
     except NotRun as reason:
         pytest.skip(str(reason))
 
@@ -137,9 +151,13 @@ def test_a_batch_that_was_changed_on_the_device_is_read_as_it_is_now(device, arc
 @pytest.mark.parametrize(
     "kind, pool", [*((kind, None) for kind in TARGETS), ("single", "transformer"), ("multi", "lstm")]
 )
-def test_the_whole_job_gives_the_answers_of_the_cpu(device, arch, kind, pool, monkeypatch):
+def test_the_whole_job_gives_the_answers_of_the_cpu(device, arch, kind, pool, monkeypatch, request):
+    if not (moves := pool == "lstm"):  # whose weights the stand-in cannot move in place
+        request.getfixturevalue("moving_in_place")
     monkeypatch.setattr("longdoc_fastai.tune.warm_up.warm_up_epochs", lambda *_: 2)
-    learn, reference = (learner_on(place, arch, kind, pool=pool, opt_func=SGD) for place in (device, "cpu"))
+    learn, reference = (
+        learner_on(place, arch, kind, moves=moves, pool=pool, opt_func=SGD) for place in (device, "cpu")
+    )
     for one in (learn, reference):
         one.fine_tune(1)
     table = learn.predict_df(TEXTS)

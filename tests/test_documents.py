@@ -20,7 +20,7 @@ from pandas.testing import assert_frame_equal
 from PIL import Image
 
 from longdoc_fastai import ChunkedTextDataLoaders, read_document
-from longdoc_fastai.io import many_documents
+from longdoc_fastai.io import documents, many_documents
 
 W = 'xmlns:w="http://schemas.openxmlformats.org/wordprocessingml/2006/main"'
 LONG = "The tenant pays the rent. " * 10
@@ -77,7 +77,7 @@ def write_bad_files(folder):
     causes = {
         "scan.pdf": "OCR",
         "partly.pdf": "page 2 of 3.*OCR",
-        "bomb.docx": "unpacks to 40 MB",
+        "bomb.docx": "damaged",
         "old.doc": "damaged",
     }
     causes |= {"text.docx": "wrong extension"}
@@ -169,9 +169,12 @@ def test_many_files_are_read_in_order_by_other_processes_which_may_crash(monkeyp
     assert [text[-2:].strip() for text in texts] == list(map(str, range(20)))
     with pytest.raises(ValueError, match="page 1 of 2.*allow_scans"):
         read_document(paths[3])
-    monkeypatch.setattr(
-        many_documents, "_in_worker", lambda path, _: os._exit(1) if path.stem == "7" else ((path, os.getpid()), [])
-    )
+
+    def crash_on_one(reading, encoding, only_plain=False):
+        if not only_plain:
+            return os._exit(1) if reading.path.stem == "7" else ((reading.path, os.getpid()), [])
+
+    monkeypatch.setattr(documents, "_read_file", crash_on_one)
     found = list(many_documents.read_each(paths))
     assert "7.pdf made its reader crash" in str(found.pop(7)) and [path for path, _ in found] == paths[:7] + paths[8:]
     assert os.getpid() not in {pid for _, pid in found}

@@ -49,7 +49,7 @@ def test_the_figures_equal_scikit_learns(arch, kind):
         )
     if kind == "single":
         assert found.confusion[None].to_numpy().tolist() == metrics.confusion_matrix(true, given).tolist()
-        assert scores["commonest label"] == (true == learn.dls.train.items.label.mode()[0]).mean()
+        assert scores["commonest label"] == (true == true.mode()[0]).mean()
         assert scores.high - scores.low == pytest.approx(
             3.92 * (scores.model * (1 - scores.model) / 50) ** 0.5, rel=0.2
         )

@@ -45,11 +45,11 @@ class LengthScorer(Scorer):
         rows = [corpus.chunker.rows(document) for document in corpus.train.documents]
         lengths, y = np.array([(one != PAD).sum() for one in rows]), corpus.train.targets[:, 0]
 
-        def fitted(taught):
-            return cls(np.array([lengths[taught][y[taught] == label].mean() for label in range(corpus.target.n_out)]))
+        def fitted(some):
+            return cls(np.array([lengths[some][y[some] == label].mean() for label in range(corpus.target.n_out)]))
 
         def run(trial):
-            return np.stack([fitted(trial.taught).scores(rows[row]) for row in trial.scored])
+            return np.stack([fitted(trial.train_rows).scores(rows[row]) for row in trial.test_rows])
 
         return fitted(slice(None)), corpus.inner_folds.scores(run)
 
@@ -75,8 +75,13 @@ def assert_stored_whole(learn):
 def test_a_new_head_trains_by_its_own_rate_and_is_stored(arch, monkeypatch):
     monkeypatch.setitem(HEADS, "first", FirstChunkHead)
     learn = make_quick_learner(arch, DF, {"bs": 20}, pool="first")
+    before = learn.model.head.linear.weight.clone()
+    monkeypatch.setattr(FirstChunkHead, "warm_up_lr", 0)
     learn.fine_tune(0)
-    assert max(learn.recorder.lrs) == pytest.approx(0.02)
+    assert before.equal(learn.model.head.linear.weight)
+    monkeypatch.setattr(FirstChunkHead, "warm_up_lr", 0.02)
+    learn.fine_tune(0)
+    assert not before.equal(learn.model.head.linear.weight)
     assert_stored_whole(learn)
 
 

@@ -14,7 +14,7 @@ from longdoc_fastai.apps.server import Limits, make_app
 
 
 def reviews(n, seed):
-    """Half say their label. In the others it shows in the punctuation, which the word scorer leaves out."""
+    """Half say their label. The others show it by punctuation, which the word scorer leaves out if groups are named."""
     rng, rows = random.Random(seed), []
     for i in range(n):
         label = rng.choice(["red", "green"])
@@ -23,7 +23,7 @@ def reviews(n, seed):
             text[::3] = [label] * 5
         else:
             text[::3] = ["[" if label == "red" else "]"] * 5
-        rows.append({"text": " ".join(text), "label": label, "is_valid": i >= 0.7 * n})
+        rows.append({"text": " ".join(text), "label": label, "author": i, "is_valid": i >= 0.7 * n})
     return pd.DataFrame(rows)
 
 
@@ -32,7 +32,10 @@ NEW = reviews(300, seed=1)
 
 @pytest.fixture(scope="module")
 def folder(arch, tmp_path_factory):
-    learn, folder = make_quick_learner(arch, reviews(240, seed=0), {"bs": 32}), tmp_path_factory.mktemp("fast")
+    learn, folder = (
+        make_quick_learner(arch, reviews(240, seed=0), {"bs": 32, "group_col": "author"}),
+        tmp_path_factory.mktemp("fast"),
+    )
     learn.fine_tune(0)
     learn.save_pretrained(folder / "model")
     learn.export_onnx(folder / "export")

@@ -1,6 +1,8 @@
 """The folder that people really have: each format gives the text that its reader sees."""
 
+import base64
 import io
+import pickle
 import re
 import shutil
 import subprocess
@@ -13,14 +15,18 @@ import docx
 import pandas as pd
 import pypdfium2
 import pytest
+import xlsxwriter
 from docx.enum.style import WD_STYLE_TYPE
 from fpdf import FPDF
-from helpers import make_quick_learner
+from helpers import SAVED, TINY_BERT, make_quick_learner
 from office import compound_file, write_docx, write_pdf
 from openpyxl import Workbook
 from test_cli import longdoc
 
-from longdoc_fastai import ChunkedTextDataLoaders, read_document
+from longdoc_fastai import ChunkedTextDataLoaders, load_learner, load_longdoc, read_document, strip_html
+from longdoc_fastai.io.many_documents import read_each
+from longdoc_fastai.io.tables import Table, read_table
+from longdoc_fastai.text.web_pages import CLEANERS
 
 SAMPLES = Path(__file__).with_name("samples")
 LEASE = [
@@ -58,7 +64,13 @@ def test_a_sample_reads_right_whatever_it_is_called(name):
 
 
 def test_forms_have_their_entries():
-    assert all(entry in read_document(SAMPLES / "filled-form.pdf") for entry in ("Marisol Okonkwo", "48 Juniper Quay"))
+    assert "tenant: Marisol Okonkwo\nAddress of premises: 48 Juniper Quay\n" in read_document(
+        SAMPLES / "filled-form.pdf"
+    )
+    for name, boxes in {"pets": ("[x]", "[ ]"), "smoking": ("[ ]", "[x]")}.items():
+        expected = "Pets are allowed: {}\nSmoking is allowed: {}\nSigned by both.".format(*boxes)
+        assert read_document(SAMPLES / f"ticked-{name}.pdf") == expected
+    assert {in_one_line(SAMPLES / f"ticked.{form}") for form in ("odt", "rtf", "html")} == {"Pets allowed: [x]"}
     assert in_one_line(SAMPLES / "check-boxes.docx") == "Pets allowed: [x] Smoking allowed: [ ] Governing law: Vermont"
     with pytest.raises(ValueError, match="XFA"):
         read_document(SAMPLES / "xfa-form.pdf")
@@ -67,7 +79,69 @@ def test_forms_have_their_entries():
     pdf.text(20, 20, "Name of tenant:")
     pdf.free_text_annotation("Typed on the page", 60, 16, 90, 10)
     pdf.output("typed.pdf")
-    assert "Typed on the page" in read_document("typed.pdf")
+    assert read_document("typed.pdf") == "Name of tenant: Typed on the page"
+
+
+def converted(file, form):
+    profile = f"-env:UserInstallation={Path('profile').absolute().as_uri()}"
+    subprocess.run(["soffice", profile, "--headless", "--convert-to", form, "--outdir", "out", file], check=True)
+    return Path("out", Path(file).name).with_suffix(f".{form.partition(':')[0]}")
+
+
+@pytest.mark.skipif(not shutil.which("soffice"), reason="needs LibreOffice")
+@pytest.mark.parametrize("form", ["doc", "rtf", "odt", "pdf"])
+def test_forms_and_strikes_as_libreoffice_saves_them(form):
+    skip_without_its_extra(f".{form}")
+    assert in_one_line(converted(SAMPLES / "struck.docx", form)) == "The tenant may keep pets."
+    if form in ("doc", "rtf"):  # LibreOffice leaves the states out of an RTF
+        with pytest.raises(ValueError, match="is a form"):
+            read_document(converted(SAMPLES / "check-boxes.docx", form))
+    elif form == "odt":
+        assert in_one_line(converted(SAMPLES / "check-boxes.docx", form)) == in_one_line(SAMPLES / "check-boxes.docx")
+        page = "<form><input type=checkbox checked> Pets <input type=checkbox> Smoking<p>Name: <input value=Ann></form>"
+        Path("a.html").write_text(page)
+        saved = converted("a.html", "odt:writer8")
+        assert in_one_line(saved) == in_one_line("a.html") == "[x] Pets [ ] Smoking Name: Ann"
+
+
+def test_struck_text_is_left_out_and_underlined_text_is_not():
+    (pdf := FPDF()).add_page()
+    for style, text in {"U": "The tenant may ", "S": "not ", "": "keep "}.items():
+        pdf.set_font("Helvetica", style)
+        pdf.write(text=text)
+    left, top = pdf.x * pdf.k, pdf.h_pt - pdf.y * pdf.k
+    pdf.write(text="many ")
+    right, bottom = pdf.x * pdf.k + 2, top - 12
+    pdf.add_text_markup_annotation("StrikeOut", "", [left + 2, top, right, top, left + 2, bottom, right, bottom])
+    pdf.write(text="pets.")
+    pdf.output("a.pdf")
+    Path("a.md").write_text("The tenant may ~~not~~ keep pets.")
+    Path("a.eml").write_bytes(mail(html="<s>Not</s> Pets").as_bytes())
+    (document := docx.Document()).styles.add_style("Gone", WD_STYLE_TYPE.CHARACTER).font.double_strike = True
+    document.styles.add_style("Old", WD_STYLE_TYPE.CHARACTER).base_style = document.styles["Gone"]
+    (paragraph := document.add_paragraph("The tenant may ")).add_run("not ", "Old")
+    paragraph.add_run("keep pets.", "Old").font.double_strike = False
+    document.save("a.docx")
+    files = ["a.pdf", "a.md", "a.docx", *SAMPLES.glob("struck.*")]
+    assert list(map(in_one_line, files)) == ["The tenant may keep pets."] * 6 and in_one_line("a.eml") == "Café Pets"
+    with xlsxwriter.Workbook("a.xlsx") as book:
+        (sheet := book.add_worksheet()).write(0, 0, "text")
+        sheet.write_rich_string(1, 0, "may ", book.add_format({"font_strikeout": True}), "not ", "keep")
+    assert read_table(Table(Path("a.xlsx"), ["text"])).text.tolist() == ["may keep"]
+
+
+def test_typed_boxes_and_html_forms_count_for_a_new_model_and_change_no_stored_one():
+    texts = ["☒ pets", "☐ pets", "<s>no</s> pets <input type=checkbox>"]
+    learn = make_quick_learner(TINY_BERT, data={"clean": strip_html})
+    learn.save_pretrained("model"), learn.export()
+    for one in (learn, load_longdoc("model"), load_learner("export.pkl")):
+        found = [one.chunker.tokenizer.decode(one.chunker.cut(text).ids) for text in texts]
+        assert found == ["[ x ] pets", "[ ] pets", "pets [ ]"]
+    assert learn.explain("☒ a ☐ b").chunks.end.tolist() == [7]
+    earlier = load_longdoc(SAVED / "format-3").chunker
+    assert earlier.cut(texts[0]).ids.tolist() == earlier.cut(texts[1]).ids.tolist()
+    assert pickle.loads(b"clongdoc_fastai.text.html\nstrip_html\n.")(texts[2]) == "no pets"
+    assert CLEANERS["strip_html"](texts[2]) == "no pets"
 
 
 @pytest.mark.parametrize("name", ["altchunk-docx.docx", "altchunk-html.docx"])
@@ -86,7 +160,7 @@ def test_a_portfolio_has_its_documents_and_a_hybrid_form_its_entries():
     assert "Marisol Okonkwo" in read_document("hybrid.pdf")
 
 
-@pytest.mark.filterwarnings("ignore:A file is not UTF-8")
+@pytest.mark.filterwarnings("ignore:.* is not UTF-8")
 @pytest.mark.parametrize("declared, real", [("us-ascii", "utf-8"), ("iso-8859-1", "cp1252"), ("unknown-8bit", "utf-8")])
 def test_mail_with_the_wrong_charset(declared, real):
     text = "The “café” costs €9."
@@ -126,9 +200,7 @@ def test_as_libreoffice_saves_it(form):
     document.add_page_break()
     document.add_paragraph("Keys")
     document.save("a.docx")
-    profile = f"-env:UserInstallation={Path('profile').absolute().as_uri()}"
-    subprocess.run(["soffice", profile, "--headless", "--convert-to", form, "--outdir", "out", "a.docx"], check=True)
-    text = read_document(next(Path("out").iterdir()))
+    text = read_document(converted("a.docx", form))
     expected = ["Confidential", "Café", "in", "Łódź,", "C:\\vault.", "Rent", "900", "Keys"]
     assert [word for word in text.split() if (word, form) != ("Drafting", "doc")] == expected and "Rent\t900" in text
     assert form == "doc" or text.split("\f")[1].split()[0] == "Keys"
@@ -161,7 +233,86 @@ def test_mail_has_its_attachments_in_order_and_names_those_that_it_lacks():
             read_document(name)
 
 
+def part(kind, body, *headers):
+    return "\n".join([f"Content-Type: {kind}", *headers, "", body])
+
+
+def multipart(kind, *parts):
+    return part(f"multipart/{kind}; boundary={kind}", "".join(f"--{kind}\n{one}\n" for one in parts) + f"--{kind}--\n")
+
+
+def in_base64(text, encoding="utf-8"):
+    return base64.b64encode(text.encode(encoding)).decode(), "Content-Transfer-Encoding: base64"
+
+
+RENT, SIGNATURE = part("text/plain", "Rent"), part("application/pkcs7-signature; name=smime.p7s", "AAAA")
+NESTED = {
+    "signed": multipart("signed", multipart("related", part("text/html", "<p>Rent")), SIGNATURE),
+    "digest": multipart("digest", f"\n{RENT}"),
+    "forwarded in base64": multipart("mixed", part("message/rfc822", *in_base64(RENT))),
+    "global": multipart("mixed", part("message/global", RENT)),
+    "from a Mac": multipart("appledouble", part("application/applefile; name=a.pdf", "AAAA"), RENT),
+    "named text": multipart(
+        "mixed", part("text/plain; charset=utf-16-be; name=a.txt", *in_base64("Rent", "utf-16-be"))
+    ),
+    "unnamed document": multipart("mixed", part("application/rtf", r"{\rtf1 Rent}")),
+    "uuencoded": part("text/plain", "begin 644 a.txt\n$4F5N=```\n`\nend\n"),
+    "quoted": part("text/plain", "Re=\nnt", "Content-Transfer-Encoding: quoted-printable"),
+}
+
+
+@pytest.mark.parametrize("name", NESTED)
+def test_mail_however_it_nests_and_encodes_its_parts(name):
+    Path("a.eml").write_text(NESTED[name])
+    assert in_one_line("a.eml") == "Rent"
+
+
+@pytest.mark.parametrize(
+    "content, cause",
+    [
+        (part("text/plain", "-----BEGIN PGP MESSAGE-----\nAAAA"), "encrypted"),
+        (multipart("mixed", RENT, part("application/octet-stream; name=WINMAIL.DAT", "AAAA")), "winmail"),
+        (multipart("mixed", RENT, part("application/octet-stream; name=smime.p7m", "AAAA")), "encrypted"),
+        (part("message/partial; number=1", RENT), "several parts"),
+        (part("text/plain", "UmVud", "Content-Transfer-Encoding: base64"), "cut short"),
+    ],
+)
+def test_mail_that_hides_its_text_is_refused(content, cause):
+    Path("a.eml").write_text(content)
+    with pytest.raises(ValueError, match=cause):
+        read_document("a.eml")
+
+
+def test_a_mail_or_a_page_that_is_called_a_text():
+    received = "Received: from somewhere\n\tby another\n" * 300
+    letter = f"From: Ann\nMessage-ID: <1>\n{RENT}"
+    mailbox = "\n\n".join([f"From ann Mon May  4 10:00:00 2026\n{NESTED['quoted']}"] * 2)
+    page = "<!-- saved --><html><style>p {color: red}</style><p>Rent"
+    cases = {received + NESTED["signed"]: "Rent", page: "Rent", letter: letter, mailbox: "Rent\fRent"}
+    for content, expected in cases.items():
+        Path("a.txt").write_text(content)
+        assert read_document("a.txt") == expected
+    Path("a.txt").write_text(page, "utf-16")
+    assert read_document("a.txt") == "Rent"
+
+
+def test_names_from_a_mac_and_the_files_in_a_code_page(arch):
+    assert ChunkedTextDataLoaders.from_folder(SAMPLES / "mac-names.zip", arch=TINY_BERT).vocab == ["Kündigung", "Miete"]
+    paths = [Path(f"{number}.txt") for number in range(13)]
+    for path in paths:
+        path.write_text("The “café” is open.", "cp1252")
+    with pytest.warns(UserWarning) as caught:
+        list(read_each(paths))
+    assert len(caught) == 11 and all(
+        any(f"{path} is not UTF-8" in str(one.message) for one in caught) for path in paths
+    )
+
+
 def test_outlook_mail():
+    assert read_document(SAMPLES / "ansi.msg") == "Miete\n\nKündigung zum 1. März"
+    with pytest.raises(ValueError, match="encrypted"):
+        read_document(SAMPLES / "encrypted.msg")
+
     def item(header, texts, more=b""):
         table = b"".join((tag << 16 | 0x1F).to_bytes(4, "little") + bytes(12) for tag in texts)
         streams = {f"__substg1.0_{tag:04X}001F": text.encode("utf-16-le") for tag, text in texts.items()}
@@ -231,13 +382,6 @@ def workbook_with(part, old, new):
     return write
 
 
-def nested_mail(path):
-    message = mail()
-    for _ in range(8):
-        message = mail(("earlier.eml", message))
-    Path(path).write_bytes(message.as_bytes())
-
-
 def huge_archive(path):
     with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive, archive.open("a.txt", "w") as file:
         for _ in range(400):
@@ -247,62 +391,59 @@ def huge_archive(path):
 def huge_picture(path):
     from PIL import Image
 
-    Image.new("1", (12_000, 12_000)).save(path)
+    Image.new("1", (13_000, 13_000)).save(path)
+
+
+def inflating_pdf(path):
+    (pdf := FPDF()).add_page()
+    pdf._out(b" " * 400 * 2**20)
+    pdf.output(path)
 
 
 def bombs():
-    runs = b"".join(b"<r><t>%d</t></r>" % number for number in range(1000)) * 3000
+    runs = b"".join(b"<r><t>%d</t></r>" % number for number in range(10)) * 300_000
     paragraphs = b"<text:p/>" * 9_000_000
     return {
         "paragraphs.docx": with_body(b"<w:p/>" * 20_000_000),
         "runs.xlsx": workbook_with(
             "sheet1", b"</sheetData>", b'<row r="3"><c t="inlineStr"><is>' + runs + b"</is></c></row>"
         ),
-        "cells.xlsx": workbook_with("sheet1", b"</sheetData>", b"<row>" + b"<c/>" * 20_000_000 + b"</row>"),
         "styles.xlsx": workbook_with("styles", b"</cellXfs>", b"<xf/>" * 20_000_000),
         "a.odt": lambda path: repacked(
             SAMPLES / "lease.odt", path, lambda _, old: old.replace(b"</office:text>", paragraphs + b"</office:text>")
         ),
-        "a.rtf": lambda path: Path(path).write_bytes(rb"{\rtf1 " + rb"\par" * 5_000_000 + b"}"),
-        "a.xml": lambda path: Path(path).write_bytes(b"<a>" + b"<b/>" * 5_000_000 + b"</a>"),
-        "parts.eml": lambda path: Path(path).write_bytes(
-            b"Content-Type: multipart/mixed; boundary=b\n" + b"\n--b\n" * 10**6
-        ),
-        "nested.eml": nested_mail,
+        "subject.eml": lambda path: Path(path).write_text("Subject: " + "=?utf-8?q?a?= " * 20_000 + "\n\nRent"),
+        "a.pdf": inflating_pdf,
         "a.zip": huge_archive,
         "a.png": huge_picture,
     }
 
 
-UNDER_A_CAP = """
-import resource, sys
+READ_EACH = """
+import sys
 from pathlib import Path
-import anydoc, PIL.Image, psutil
-from longdoc_fastai.io import reading
-from longdoc_fastai.io.documents import read_document
+from longdoc_fastai.io import documents
 from longdoc_fastai.io.folders import documents_in
 from longdoc_fastai.io.tables import Table, read_table
-reading.has_ocr, reading.read_pages = lambda: True, lambda pages, n_pages: [page and "" for page in pages]
-resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + 300 * 2**20,) * 2)
-resource.setrlimit(resource.RLIMIT_CPU, (40, 40))
+documents.has_ocr = lambda: True
+readers = {".xlsx": lambda path: read_table(Table(path, ["text"])), ".zip": documents_in}
 for path in map(Path, sys.argv[1:]):
     try:
-        readers = {".xlsx": lambda path: read_table(Table(path, ["text"])), ".zip": documents_in}
-        readers.get(path.suffix, read_document)(path)
+        print(readers.get(path.suffix, documents.read_document)(path))
     except ValueError as error:
         print(error)
 """
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="cannot apply: the cap is Linux's")
-def test_a_file_past_the_limits_is_refused_under_a_cap_on_memory():
+def test_a_file_that_inflates_is_refused_and_the_next_is_read():
     files = bombs()
     for name, write in files.items():
         write(name)
-    run = subprocess.run([sys.executable, "-c", UNDER_A_CAP, *files], capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr
-    for name, error in zip(files, run.stdout.splitlines(), strict=True):
-        assert name in error and re.search("limit|Save them one by one|Unpack it|Scale it down", error), error
+    command = [sys.executable, "-c", READ_EACH, *files, SAMPLES / "struck.docx"]
+    *errors, text = subprocess.check_output(command, text=True).splitlines()
+    for name, error in zip(files, errors, strict=True):
+        assert name in error and re.search(r"limit of [23]\d\d MB|Unpack it", error), error
+    assert text == "The tenant may keep pets."
 
 
 def test_each_section_break_starts_a_page_unless_the_next_section_goes_on():

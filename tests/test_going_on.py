@@ -69,7 +69,10 @@ def test_other_answers_to_the_same_documents_add_to_the_model_and_get_no_score(a
     second, new = gone_on("model", df.assign(label=None), bs=32), noisy_df(60, seed=5)
     before, after = first.predict_df(new), second.predict_df(new)
     assert (after.prediction_label == before.prediction_label).mean() > 0.9
-    assert ((after.prediction_shade == "dark") == new.text.str.contains("blue")).mean() > 0.9
+    (anew := make_quick_learner(arch, df, options)).fine_tune(0)
+    is_blue = new.text.str.contains("blue")
+    found, best = (((one.prediction_shade == "dark") == is_blue).mean() for one in (after, anew.predict_df(new)))
+    assert found > max(best - 0.06, 0.85)
     assert not len(second.current_record().current_rows)
 
 

@@ -120,7 +120,7 @@ def test_a_loaded_model_knows_many_near_copies_of_one_row_and_says_what_it_canno
     with pytest.raises(ValueError, match="14 document.* near copies"):
         load_longdoc("model").evaluate(copies)
     new = DF.assign(text=[words(60, 100 + seed) for seed in range(60)])
-    assert "doesn't know the groups in 'author'" in " ".join(load_longdoc("model").evaluate(new).notes)
+    assert "may be of groups that it was trained on" in load_longdoc("model").evaluate(new).verdict
     assert set(new.author[learn.evaluate(new).documents]) == set(learn.dls.valid.items.author)
 
 

@@ -8,7 +8,7 @@ import torch
 from helpers import make_df, make_quick_learner, weights
 from processes import run_ranks
 
-from longdoc_fastai import Callback, ResumeCallback
+from longdoc_fastai import Callback, ResumeCallback, SaveModelCallback
 
 
 class Collapse(Callback):
@@ -78,7 +78,8 @@ def test_a_resumed_run_can_still_go_back_and_gets_the_same_blend(arch, world):
         pd.testing.assert_frame_equal(table, frozen.predict_df(make_df()), atol=1e-3)
 
 
-def test_a_drift_of_all_vectors_is_taken_out_of_the_head(arch):
+@pytest.mark.parametrize("saver", [[], [SaveModelCallback]])
+def test_a_drift_of_all_vectors_is_taken_out_of_the_head(arch, saver):
     learn = learner(arch, words=False)
 
     def drift(self):
@@ -88,6 +89,6 @@ def test_a_drift_of_all_vectors_is_taken_out_of_the_head(arch):
                 3 * towards_red / towards_red.square().sum()
             )
 
-    learn.fine_tune(1, cbs=Callback(after_step=drift), keep_better=False)
+    learn.fine_tune(1, cbs=[Callback(after_step=drift), *saver], keep_better=False)
     last_epoch = learn.recorder.values[0][1]
     assert learn.validate()[0] < last_epoch / 2

@@ -1,5 +1,6 @@
 """The widget, by the messages that its page sends. test_labeller_browser.py has the page."""
 
+import resource
 import subprocess
 import sys
 from pathlib import Path
@@ -190,3 +191,28 @@ def test_without_the_extra_the_error_names_it():
     assert (
         "longdoc_fastai[widget]" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
     )
+
+
+def test_a_skip_or_an_undo_in_a_second_widget_erases_no_answer(arch):
+    write_documents(1)
+    first, second = Labeller("in", QUESTIONS), Labeller("in", QUESTIONS)
+    name = place(first)[0]
+    click(first, "answer", "yes"), click(second, "skip"), click(second, "skip")
+    click(first, "answer", "no"), click(second, "undo")
+    assert [one.answer for one in Labeller("in", QUESTIONS).book.by_document()[name].values()] == ["no", "yes"]
+
+
+def test_a_full_disk_and_another_folder_cost_no_answer(monkeypatch):
+    write_documents(2)
+    labeller, file = Labeller("in", QUESTIONS), Path("labels.csv").absolute()
+    click(labeller, "answer", "yes")
+    before, limits = file.read_bytes(), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (len(before) + 20, limits[1]))
+    try:
+        click(labeller, "answer", "yes", ['a "long" passage, ' * 5])
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert "not saved" in labeller.widget.question["problem"] and file.read_bytes() == before
+    monkeypatch.chdir("in")
+    answer_truly(labeller, 5)
+    assert len(pd.read_csv(file)) == 6 and not Path("labels.csv").exists()

@@ -65,15 +65,13 @@ def test_fine_tune_needs_no_rate(arch, options):
     assert learn.validate()[1] == 1 and all(parameter.requires_grad for parameter in learn.model.parameters())
 
 
-@pytest.mark.parametrize("chunk_pool, n_epochs", [("mean", 30), ("lstm", 1)])
+@pytest.mark.parametrize("chunk_pool, n_epochs", [("mean", 0), ("lstm", 1)])
 def test_the_head_settles_on_one_pass_of_the_encoder(arch, chunk_pool, n_epochs):
     learn, epochs = make_quick_learner(arch, dropout=True, chunk_pool=chunk_pool), []
     before, calls = weights(learn.model.encoder), record_encoder_calls(learn.model)
     learn.fine_tune(0, cbs=Callback(after_epoch=lambda callback: epochs.append(callback.epoch)))
     n_encoded = sum(len(ids) for ids, _, with_graph in calls if chunk_pool == "mean" or not with_graph)
-    assert (
-        len(epochs) == n_epochs and 0 < n_encoded <= learn.predict_df(make_df()).n_chunks.sum() + 32
-    )  # for the centre
+    assert len(epochs) == n_epochs and 0 < n_encoded <= learn.predict_df(make_df()).n_chunks.sum() + 32
     assert torch.equal(weights(learn.model.encoder), before) and learn.model.vector_cache is None
 
 

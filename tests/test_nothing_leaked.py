@@ -13,14 +13,15 @@ import numpy as np
 import pandas as pd
 import psutil
 import pytest
-from helpers import SAVED, make_df, make_dls, make_quick_learner
+from helpers import SAVED, make_df, make_dls, make_quick_learner, words
 from safetensors.numpy import load_file
-from targets import noisy_df
+from targets import KINDS, noisy_df
 from test_caches import big_df
 from test_cli import longdoc, small, write_folder
 
 from longdoc_fastai import Predictor, load_learner, load_longdoc
 from longdoc_fastai.scoring.ngrams import ngrams_of, pair_buckets
+from longdoc_fastai.scoring.stems import bucket_counts, pieces_of, sentences_of
 from longdoc_fastai.text.keys import short_keys
 
 SECRET = "w20 w31 w22 w33 w24 w35 w26"
@@ -62,6 +63,53 @@ def test_only_what_five_documents_share_can_be_read_back(arch, words, n_sharing,
     assert [walk(buckets, tokenizer) for buckets in stored] == [SECRET if is_readable else "w20"] * (1 + words)
     single_words = ngrams_of(tokenizer.encode(SECRET)[0][None]).features[:7]
     assert np.isin(single_words, stored[0]).any() == (is_readable and words)
+
+
+def drafts():
+    df = notes(5)
+    df.loc[:4, "text"] = [f"{SECRET} . {words(300).replace('w2', 'w1')} . w{i}" for i in range(5)]
+    return df
+
+
+@pytest.mark.parametrize(
+    "df, group_col, is_readable",
+    [
+        (notes(5).assign(patient=[0] * 5 + [*range(1, 76)]), "patient", False),
+        (notes(20).assign(patient=np.arange(80) // 5), "patient", False),
+        (notes(45).assign(patient=np.arange(80) // 5), "patient", True),
+        (notes(15).assign(hospital=np.arange(80) // 15), "hospital", False),
+        (notes(5).assign(hospital=np.arange(80) // 60 * 2 + np.arange(80) % 2), "hospital", True),
+        (drafts(), None, False),
+        (drafts(), False, False),
+        (drafts().iloc[[*range(12), 70, 71]], None, False),
+    ],
+)
+def test_one_patient_or_one_contract_counts_once(arch, df, group_col, is_readable):
+    learn = make_quick_learner(arch, df, {"bs": 30, "group_col": group_col})
+    learn.fine_tune(0, freeze_epochs=1)
+    learn.save_pretrained("model")
+    tokenizer, ids = learn.chunker.tokenizer, learn.chunker.tokenizer.encode(SECRET)[0]
+    stems = bucket_counts(sentences_of(pieces_of(tokenizer), ids)).indices
+    assert [np.isin(pair_buckets(ids), buckets).all() for buckets in stored_buckets("model")] == [is_readable] * 2
+    assert np.isin(stems, load_file("model/words.safetensors")["sentences.buckets"]).all() == is_readable
+
+
+@pytest.mark.parametrize("kind", ["single", "multi", "regression"])
+def test_nothing_stored_leads_from_a_document_to_its_label(arch, kind):
+    pytest.importorskip("onnxscript")
+    learn = make_quick_learner(arch, noisy_df(120).sort_values("label"), KINDS[kind] | {"bs": 30})
+    learn.fine_tune(0)
+    learn.save_pretrained("model"), learn.export_onnx("export"), learn.export()
+    records = [load_file(f"{name}/validation.safetensors") for name in ("model", "export")]
+    for record in [*records, load_learner("export.pkl").kept_record.record.arrays()]:
+        assert len(record["validation.targets"]) == 60
+        for side in (side for side in ("validation", "training") if f"{side}.keys" in record):
+            assert not (record[f"{side}.targets"] >= 0).any()
+            assert all(
+                np.array_equal(record[name], np.sort(record[name])) for name in (f"{side}.keys", f"{side}.groups")
+            )
+    again = load_longdoc("model", noisy_df(120))
+    pd.testing.assert_series_equal(again.evaluate().summary, learn.evaluate().summary)
 
 
 def test_exports_hold_neither_rare_text_nor_the_documents_hashes(arch):

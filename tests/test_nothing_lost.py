@@ -21,6 +21,8 @@ from test_cli import MODULE, longdoc, small
 from longdoc_fastai import load_longdoc
 from longdoc_fastai.cli.kept_answers import keeping_answers
 from longdoc_fastai.predict.pipeline import DocumentPipeline
+from longdoc_fastai.utils.whole_files import holding_output
+from longdoc_fastai.workflows.runs import TrainingRun
 
 
 @pytest.fixture
@@ -129,15 +131,37 @@ def test_after_a_kill_it_goes_on_and_reads_an_edited_file_again(model, n_read):
     for i in range(80):
         Path("in", f"{i:02}.txt").write_text("w1 red w2 .")
     assert start_ranks(0, predict_until_killed)[0].exit_code == -signal.SIGKILL
-    Path("in/00.txt").write_text("w1 green w2 .")
+    facts = Path("in/00.txt").stat()
+    Path("in/00.txt").write_text("w1 green w2")
+    os.utime("in/00.txt", ns=(facts.st_atime_ns, facts.st_mtime_ns))
+    assert Path("in/00.txt").stat().st_size == facts.st_size
     longdoc("predict", model, "in", "--out", "out.csv")
     assert n_read.count == 17 and pd.read_csv("out.csv").prediction.tolist() == ["green"] + ["red"] * 79
     assert not list(Path().glob(".*.partial"))
 
 
-def test_a_file_that_is_saved_meanwhile_stays_and_costs_no_answer(model, n_read):
+def test_a_second_command_on_the_same_output_is_refused(arch, model, n_read):
+    commands = [["predict", model, "new.csv", "--out", "out.csv"], ["train", "new.csv", "--out", "new", *small(arch)]]
+    runs = []
+    n_read.stop = lambda: runs.extend(
+        subprocess.run([*MODULE, *map(str, one)], capture_output=True) for one in commands
+    )
+    with holding_output(Path("new/longdoc.json")):
+        longdoc(*commands[0])
+    assert [(run.returncode, b"Another command is writing" in run.stderr) for run in runs] == [(1, True)] * 2
+    assert len(pd.read_csv("out.csv")) == 80 and not Path("new").exists() and not list(Path().glob(".*.lock"))
+
+
+def test_a_model_that_is_saved_while_train_runs_stays(arch, model, monkeypatch):
+    monkeypatch.setattr(TrainingRun, "fit", lambda *_: shutil.copytree(model, "new", dirs_exist_ok=True))
+    run = longdoc("train", "new.csv", "--out", "new", *small(arch), "--epochs", 0, "--overwrite", fails=True)
+    assert "was changed" in run.stderr and load_longdoc("new").model.blend
+
+
+@pytest.mark.parametrize("options", [[], ["--overwrite"]])
+def test_a_file_that_is_saved_meanwhile_stays_and_costs_no_answer(model, n_read, options):
     n_read.stop = lambda: Path("out.csv").write_text("mine")
-    longdoc("predict", model, "new.csv", "--out", "out.csv", fails=True)
+    longdoc("predict", model, "new.csv", "--out", "out.csv", *options, fails=True)
     longdoc("predict", model, "new.csv", "--out", "other.parquet")
     assert (Path("out.csv").read_text(), len(pd.read_parquet("other.parquet")), n_read.count) == ("mine", 80, 80)
 

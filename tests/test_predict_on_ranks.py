@@ -1,6 +1,7 @@
 """`longdoc predict` on several ranks writes what one process does."""
 
 import os
+import warnings
 from pathlib import Path
 
 import pandas as pd
@@ -62,3 +63,17 @@ def test_an_error_on_the_first_rank_ends_all(folder):
     Path("new.csv").write_text("body\nred\n")
     outcomes = start_ranks(2, predicting.predict, folder / "model", Path("new.csv"), Path("out.csv"))
     assert all(outcome.exit_code for outcome in outcomes) and "column" in outcomes[0].output
+
+
+def warnings_of_predict(*arguments):
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        predict(*arguments)
+    return " ".join(str(one.message) for one in caught)
+
+
+def test_the_first_rank_gives_the_warnings_of_all(folder):
+    Path("in").mkdir()
+    for i in range(4):
+        Path("in", f"{i}.txt").write_text(f"{words(20, i)} “w1”", "cp1252")
+    said = run_ranks(2, warnings_of_predict, folder / "export", "in", "out.csv")[0]
+    assert all(f"{i}.txt is not UTF-8" in said for i in range(4))

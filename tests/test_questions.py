@@ -214,7 +214,7 @@ def test_the_command_line_asks_questions(arch):
     trained = CliRunner().invoke(
         main, ["train", "a.csv", "--out", "model", "--arch", arch, "--bs", "12", *asked, *more]
     )
-    assert trained.exit_code == 0 and "calibration_error" in trained.stderr, trained.output
+    assert trained.exit_code == 0 and "words=False" in trained.stderr, trained.output
     for name, read in (("out.csv", pd.read_csv), ("out.parquet", pd.read_parquet)):
         assert CliRunner().invoke(main, ["predict", "model", "a.csv", "--out", name]).exit_code == 0
         pd.testing.assert_frame_equal(

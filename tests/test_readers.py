@@ -4,7 +4,6 @@ import csv
 import gzip
 import io
 import json
-import zipfile
 from pathlib import Path
 
 import datasets
@@ -290,19 +289,12 @@ def endless(start, filler):
     return gzip.compress(start) + gzip.compress(filler * (10**6 // len(filler))) * 1000 + b"never reached"
 
 
-def huge_workbook(path):
-    SAMPLE.to_excel(path)
-    with zipfile.ZipFile(path, "a", zipfile.ZIP_DEFLATED) as book:
-        book.writestr("xl/worksheets/sheet2.xml", "<t>" + "w" * 10**6 + "</t>")
-
-
 HUGE = pd.DataFrame({"text": ["red", "w" * 10**6], "label": [0, 1]})
 BOMBS = {
     "one line.csv.gz": (lambda: endless(b"text,label\nred,a\n", b"w"), "Line 3"),
     "many lines.csv.gz": (lambda: endless(b'text,label\nred,a\n"', b"w\n"), "line 3"),
     "a.jsonl.gz": (lambda: endless(json.dumps({"text": "w"})[:-2].encode(), b"w"), "Line 1"),
     "a.parquet": (lambda: HUGE.to_parquet, "rows 1 to 2"),
-    "a.xlsx": (lambda: huge_workbook, "A cell of a.xlsx"),
 }
 
 

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -12,9 +13,9 @@ import torch
 from fastai.learner import load_learner
 from helpers import SAVED, make_df, make_dls, quiet
 from openpyxl import load_workbook
-from release import BLENDED, KINDS, TEXTS, answers, learner_of
+from release import BLENDED, KINDS, LABELLED, QUESTIONS, TEXTS, Interrupt, answers, checkpointed_run, learner_of
 
-from longdoc_fastai import load_longdoc
+from longdoc_fastai import Labeller, load_longdoc
 from longdoc_fastai.storage import pickles
 
 RELEASE, SECOND, THIRD = (SAVED / f"release-0.{number}.0" for number in (1, 2, 3))
@@ -125,3 +126,31 @@ def test_an_earlier_models_rare_wording_is_not_written_out_again(write):
     with pytest.raises(ValueError, match="Fit it again"):
         getattr(learn, write)("copy")
     assert not Path("copy").exists()
+
+
+def pinned_other(folder, name):
+    return json.loads((folder / "expected-others.json").read_text())[name]
+
+
+@pytest.mark.parametrize("phase, n_left", [("warm-up", 6), ("second-phase", 2)])
+def test_a_checkpoint_of_fine_tune_resumes(phase, n_left):
+    counter = Interrupt()
+    found = checkpointed_run(THIRD, Path(shutil.copy(THIRD / f"{phase}.ckpt", ".")).absolute(), counter)
+    assert counter.n_run == n_left
+    if phase == "second-phase":  # a warm-up may start again
+        torch.testing.assert_close(found, pinned_other(THIRD, "checkpoints"), atol=1e-3, rtol=0)
+
+
+@pytest.mark.pickles
+def test_a_stock_learner_around_the_block_answers_as_it_did():
+    learn = load_learner(THIRD / "stock-learner.export")
+    found = [learn.predict(text)[2].tolist() for text in TEXTS]
+    torch.testing.assert_close(found, pinned_other(THIRD, "stock-learner"), atol=1e-5, rtol=0)
+
+
+def test_the_widget_goes_on_from_its_earlier_file():
+    labeller = Labeller(LABELLED, QUESTIONS, shutil.copy(THIRD / "widget.csv", "."), arch=THIRD / "encoder")
+    assert (labeller.widget.document["name"], labeller.widget.question["name"]) == ("note", "green")
+    labeller.handle({"step": labeller.widget.question["step"], "action": "answer", "answer": 0, "marks": []})
+    rows = labeller.dataloaders().train_ds.items.sort_index()
+    assert rows[["red", "green"]].fillna("").to_numpy().tolist() == [["yes", ""], ["no", "yes"]]

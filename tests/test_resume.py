@@ -6,6 +6,7 @@ import shutil
 import signal
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import pandas as pd
 import pytest
@@ -104,15 +105,25 @@ def test_a_stopped_run_ends_as_an_unbroken_one(arch, world, place, action, n_lef
     assert os.listdir("models") == ["resume.ckpt"]
 
 
-def test_a_run_stopped_while_the_head_settles(arch):
+def test_a_warm_up_that_has_ended_is_not_repeated(arch):
     unbroken = make_learner(arch, dropout=True)
     unbroken.fine_tune(1)
     with pytest.raises(KeyboardInterrupt):
-        stop = StopAt((True, 7, True, 1), interrupt)
-        make_learner(arch, dropout=True).fine_tune(1, cbs=[ResumeCallback(every_batches=5), stop])
+        make_learner(arch, dropout=True).fine_tune(1, cbs=[ResumeCallback, StopAt((False, 0, True, 1), interrupt)])
     learn = make_learner(arch, dropout=True)
-    learn.fine_tune(1, cbs=ResumeCallback())
-    torch.testing.assert_close(weights(learn.model), weights(unbroken.model), atol=1e-5, rtol=0)
+    with patch("longdoc_fastai.learner.longdoc.warm_up", None):
+        learn.fine_tune(1, cbs=ResumeCallback)
+    assert torch.equal(weights(learn.model), weights(unbroken.model))
+    assert learn.predict_df(make_df()).equals(unbroken.predict_df(make_df()))
+
+
+@pytest.mark.parametrize("then, now", [(1024, 32), (32, 1024)])
+def test_a_resumed_run_has_the_smaller_token_budget(arch, then, now):
+    with pytest.raises(KeyboardInterrupt):
+        callbacks = [ResumeCallback(every_batches=1), StopAt((False, 0, True, 2), interrupt)]
+        make_learner(arch, token_budget=then).fine_tune(1, cbs=callbacks)
+    (learn := make_learner(arch, token_budget=now)).fine_tune(1, cbs=ResumeCallback())
+    assert learn.token_budget == 32
 
 
 def test_a_finished_run_is_loaded_not_repeated(arch):

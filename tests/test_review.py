@@ -7,9 +7,10 @@ from helpers import CUES, make_quick_learner, record_encoder_calls, words
 from hypothesis import given
 from hypothesis import strategies as st
 from targets import KINDS, noisy_df, trained
+from test_cli import longdoc
 
 from longdoc_fastai import Sections, load_learner, load_longdoc
-from longdoc_fastai.predict.review import confidence_cut, outlook_of
+from longdoc_fastai.predict.review import Bounds, outlooks_of
 from longdoc_fastai.storage.record import ScoredRows
 from longdoc_fastai.targets.kinds import SeveralLabels
 from longdoc_fastai.text.sentences import sentences_around
@@ -22,7 +23,7 @@ def test_the_cut_allows_for_how_few_the_rows_are(n_rows):
     """Confidences are uniform from 0.8 to 1 and true, so above a cut the share that is right is known."""
     rng = np.random.default_rng(0)
     draws = rng.uniform(0.8, 1, (200, n_rows))
-    cuts = np.array([confidence_cut(sure, rng.random(n_rows) < sure, 0.95)[0] for sure in draws])
+    cuts = np.array([Bounds.of(sure, rng.random(n_rows) < sure).cut(0.95) for sure in draws])
     assert np.mean((cuts + 1) / 2 < 0.95) < 0.1 and (n_rows < 2000 or np.median(cuts) < 0.94)
 
 
@@ -58,13 +59,13 @@ def rare_labels(n, rng):
 @pytest.mark.parametrize("share", [0.8, 0.95])
 def test_easy_negatives_do_not_fill_the_figure_for_the_given_labels(share):
     rng, target = np.random.default_rng(0), SeveralLabels(20, list(range(20)))
-    outlook, new = outlook_of(share, rare_labels(1500, rng), target, lambda p: p > 0.5), rare_labels(8000, rng)
+    (outlook,), new = outlooks_of([share], rare_labels(1500, rng), target, lambda p: p > 0.5), rare_labels(8000, rng)
     is_given, is_true = new.outputs > 0.5, new.targets > 0
     unflagged = ~outlook.cuts.flags(np.maximum(new.outputs, 1 - new.outputs), ~is_given)
     assert is_true[is_given].mean() < 0.75 and (~is_true)[~is_given & unflagged].mean() >= share
     assert is_true[is_given & unflagged].mean() >= share if share == 0.8 else not (is_given & unflagged).any()
     assert outlook.missed == pytest.approx((is_true & ~is_given & unflagged).sum() / is_true.sum(), abs=0.04)
-    assert f"{outlook.missed:.0%} of the true labels are missed" in outlook.in_words(share)
+    assert f"{outlook.missed:.0%} of all true labels are missed" in outlook.in_words(share, target)
 
 
 def test_what_the_rows_cannot_support_is_marked_and_explained(arch):
@@ -145,3 +146,33 @@ def test_sentences_cover_their_chunk_and_cut_no_word(text, start, length):
     spans = sentences_around(text, start, end) if start < end else []
     assert all(any(a <= i < b for a, b in spans) for i in range(start, end) if not text[i].isspace())
     assert all(not text[a - 1 : a].strip() and not text[b : b + 1].strip() for a, b in spans)
+
+
+def test_a_label_that_goes_by_unflagged_is_named_wherever_a_reviewer_looks(arch):
+    df = noisy_df(240).assign(tags=lambda df: [[cue for cue in CUES if cue in text] for text in df.text])
+    df["tags"] = [[*tags, "rare"] if row in (5, 15, 25) else tags for row, tags in enumerate(df.tags)]
+    learn = make_quick_learner(
+        arch, df.drop(columns="is_valid"), {"label_col": "tags", "valid_col": None, "valid_pct": 0}
+    )
+    learn.fine_tune(0)
+    assert "does not hold for 'rare':" in learn.predict_df(TEST[:5], review=0.95).attrs["review"]
+    assert "does not hold for 'rare':" in learn.evaluate().review_note
+    learn.save_pretrained("model"), TEST[:5].to_csv("new.csv")
+    assert "'rare'" in longdoc("predict", "model", "new.csv", "--out", "a.xlsx", "--review", 0.95).stderr
+    sheet = pd.read_excel("a.xlsx")
+    assert set(sheet.dropna(subset="caution").question) == {"rare"}
+
+
+@pytest.mark.parametrize("fast", [False, True])
+def test_a_saved_model_reviews_without_labels_at_its_threshold_and_with_them_at_any(arch, fast):
+    trained(arch, "multi").save_pretrained("model")
+    load_longdoc("model").save_pretrained("again")
+    expected = trained(arch, "multi").predict_df(TEST, review=0.805, fast=fast).needs_review
+    assert not expected.all()
+    for share in (0.801, 0.805):
+        assert load_longdoc("again").predict_df(TEST, review=share, fast=fast).needs_review.equals(expected)
+    alone, with_table = load_longdoc("again"), load_longdoc("again", noisy_df(180))
+    alone.threshold = with_table.threshold = 0.9
+    with pytest.warns(UserWarning, match="another threshold"):
+        assert alone.predict_df(TEST, review=0.5, fast=fast).needs_review.all()
+    assert not with_table.predict_df(TEST, review=0.5, fast=fast).needs_review.all()

@@ -1,6 +1,8 @@
 """Scans are read by OCR: only the pages that need it, once, and on this machine."""
 
 import io
+import os
+import shutil
 import socket
 from pathlib import Path
 
@@ -19,7 +21,7 @@ from test_formats import LEASE, SAMPLES, in_one_line, mail
 from longdoc_fastai import find_passages, read_document
 from longdoc_fastai.io import ocr
 
-pytest.importorskip("rapidocr")
+rapidocr, onnx = pytest.importorskip("rapidocr"), pytest.importorskip("onnx")
 
 
 @pytest.fixture(autouse=True)
@@ -49,6 +51,7 @@ def signed_lease(path="lease.pdf"):
 @pytest.mark.parametrize("name", ["scan.pdf", "stamped-scan.pdf"])
 def test_a_sample_is_read_without_the_network_or_names_the_extra(name, monkeypatch):
     monkeypatch.setattr(socket.socket, "connect", lambda *_: pytest.fail("It has used the network."))
+    monkeypatch.setattr(ocr._ENGINES, "call", lambda function, arguments, _: function(*arguments))
     assert in_one_line(SAMPLES / name).endswith(" ".join(LEASE))
     monkeypatch.setenv("LONGDOC_OCR", "off")
     with pytest.raises(ValueError, match=r"longdoc_fastai\[ocr\]"):
@@ -66,13 +69,16 @@ def test_a_font_without_unicode_is_read_from_its_picture():
 
 
 def test_only_the_scanned_page_is_read_and_only_once_and_the_cache_shows_no_text(monkeypatch):
-    calls, read = [], ocr.read_pixels
-    monkeypatch.setattr(ocr, "read_pixels", lambda *given: calls.append(1) or read(*given))
+    calls, read = [], ocr._ENGINES.call
+    monkeypatch.setattr(ocr._ENGINES, "call", lambda *given: calls.append(1) or read(*given))
     assert read_document(signed_lease()) == read_document("lease.pdf") == f"{LEASE[0]}\f{LEASE[3]}" and len(calls) == 1
     (entry,) = Path("cache").iterdir()
     assert b"deposit" not in entry.read_bytes()
-    entry.write_bytes(entry.read_bytes()[:-1])
+    entry.write_bytes(entry.read_bytes()[:-9])
     assert read_document("lease.pdf").endswith(LEASE[3]) and len(calls) == 2
+    os.utime(unused := shutil.copy(entry, entry.with_name("0" * 64)), (0, 0))
+    ocr._pruned.cache_clear()  # as in the next run
+    assert read_document("lease.pdf") and not unused.exists() and entry.exists()
 
 
 def test_answers_and_passages_say_which_pages_came_from_ocr():
@@ -101,8 +107,7 @@ def test_pictures_as_scanners_and_phones_save_them():
         assert in_one_line(name) == LEASE[0], name
 
 
-def test_the_pages_of_a_tiff_come_in_order_from_several_processes(monkeypatch):
-    monkeypatch.setattr(ocr, "n_processes", lambda: 2)
+def test_the_pages_of_a_tiff_come_in_order_from_several_processes():
     first, *others = (scan_of(text).convert("1", dither=None) for text in LEASE)
     first.save("a.tif", save_all=True, append_images=others, compression="group4")
     assert (text := read_document("a.tif")) == "\f".join(LEASE) and text.ocr_pages == (1, 2, 3, 4)
@@ -122,11 +127,30 @@ def test_scans_in_a_word_file_and_in_mail(monkeypatch):
             read_document(name)
 
 
-def test_a_script_that_the_model_lacks_is_refused():
+RUSSIAN = "Арендатор обязуется ежемесячно вносить плату за жилое помещение.\n"
+
+
+@pytest.mark.parametrize("text", [RUSSIAN * 6, RUSSIAN, "\n".join([*LEASE * 4, RUSSIAN])], ids=["six", "one", "mixed"])
+def test_a_script_that_the_model_lacks_is_refused(text):
     (pdf := FPDF()).add_page()
     pdf.add_font("own", fname=Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"))
     pdf.set_font("own", size=14)
-    pdf.multi_cell(0, 8, "Арендатор обязуется ежемесячно вносить плату за жилое помещение.\n" * 6)
+    pdf.multi_cell(0, 8, text)
     pypdfium2.PdfDocument(bytes(pdf.output()))[0].render(2).to_pil().save("a.png")
     with pytest.raises(ValueError, match="LONGDOC_OCR_MODEL"):
+        read_document("a.png")
+
+
+def test_another_model_needs_its_alphabet_and_arabic_is_put_in_reading_order(monkeypatch):
+    model = onnx.load(max(Path(rapidocr.__file__).with_name("models").glob("*_rec_*.onnx")))
+    (alphabet,) = (one for one in model.metadata_props if one.key == "character")
+    alphabet.value = alphabet.value.translate(str.maketrans("tenant", "تعنانت"))
+    onnx.save(model, "arabic.onnx")
+    del model.metadata_props[:]
+    onnx.save(model, "bare.onnx")
+    scan_of("tenant ant").save("a.png")
+    monkeypatch.setenv("LONGDOC_OCR_MODEL", "arabic.onnx")
+    assert read_document("a.png") == "tenant ant".translate(str.maketrans("tenant", "تعنانت"))[::-1]
+    monkeypatch.setenv("LONGDOC_OCR_MODEL", "bare.onnx")
+    with pytest.raises(ValueError, match="no alphabet"):
         read_document("a.png")

@@ -61,7 +61,7 @@ def test_texts_and_files_get_the_predictors_answers(server):
     assert table.p_red[:2].tolist() == pytest.approx(expected.p_red.tolist()) and table.error[:2].isna().all()
     assert table.error[2].startswith("../c.pdf has no text") and found["evidence"][1]["document"] == "../b.docx"
     assert {"/health", "/predict", "/predict/files"} == set(server.get("/openapi.json").json()["paths"])
-    assert server.get("/docs").is_success and server.get("/health").json()["limits"]["max_documents"] == 5
+    assert server.get("/docs").status_code == 404 and server.get("/health").json()["limits"]["max_documents"] == 5
     assert "support at most" in server.post("/predict", json={"texts": [], "review": 0.999}).json()["warning"]
 
 

@@ -161,8 +161,8 @@ def test_a_newer_format_and_any_damaged_file_are_refused(arch):
             with pytest.raises(ValueError, match=f"damaged: .*{file.name}"):
                 load_longdoc("model")
         file.write_bytes(whole)
-    Path("model/longdoc.json").write_text('{"format_version": 4}')
-    with pytest.raises(ValueError, match="format version 4.*Upgrade"):
+    Path("model/longdoc.json").write_text('{"format_version": 5}')
+    with pytest.raises(ValueError, match="format version 5.*Upgrade"):
         load_longdoc("model")
 
 

@@ -8,18 +8,20 @@ import pytest
 import torch
 from helpers import make_df, make_quick_learner, record_encoder_calls, weights
 from processes import run_ranks
+from targets import noisy_df
 
 from longdoc_fastai import Callback, Predictor, ResumeCallback, SaveModelCallback, load_longdoc, rank_distrib
+from longdoc_fastai.diagnose import costs, time_budget
 from longdoc_fastai.diagnose.costs import Schedule
-from longdoc_fastai.diagnose.speeds import Speeds
-from longdoc_fastai.learner import timing
+from longdoc_fastai.diagnose.speeds import ScorerSpeeds, Speeds
+from longdoc_fastai.scoring.words import WordScorer
 
 DF = make_df(24, 8)
 
 
 def set_speed(patch, seconds_a_token):
     speeds = Speeds(seconds_a_token, 3 * seconds_a_token, optimizer=0, head=0)
-    patch.setattr(timing, "measure_speeds", lambda *arguments: speeds)
+    patch.setattr(costs, "measure_speeds", lambda *arguments: speeds)
 
 
 class Watch(Callback):
@@ -38,8 +40,8 @@ class Watch(Callback):
 
 def limit_for(learn, schedule):
     """A limit that `schedule` just fits. The fit really takes next to no time."""
-    costs = learn.measure_costs()
-    return costs.blend + costs.training(schedule) / 0.89
+    found = learn.measure_costs()
+    return found.blend + found.training(schedule) / 0.89
 
 
 @pytest.mark.parametrize("schedule", [Schedule(3), Schedule(3, 0.25), Schedule(1, 0.125)])
@@ -92,7 +94,7 @@ def test_a_model_that_has_learnt_is_not_given_up_for_lack_of_time(arch, monkeypa
 def test_a_fit_that_is_slower_than_planned_ends_early_with_a_blend(arch, monkeypatch):
     set_speed(monkeypatch, 1e-5)
     learn, watch = make_quick_learner(arch, DF), Watch()
-    monkeypatch.setattr(timing.Clock, "left", property(lambda clock: 1000 - 400 * watch.n_steps))
+    monkeypatch.setattr(time_budget.Budget, "left", property(lambda clock: 1000 - 400 * watch.n_steps))
     learn.fine_tune(time_limit=1000, freeze_epochs=0, cbs=[watch, SaveModelCallback()])
     assert watch.n_steps == 3 and learn.blend_report is not None
 
@@ -132,7 +134,7 @@ def test_the_ranks_follow_the_first_ones_choices(arch):
 
 def test_a_long_fit_says_so_before_its_first_step(arch, monkeypatch):
     set_speed(monkeypatch, 10)
-    monkeypatch.setattr(timing, "may_take_long", lambda *arguments: True)
+    monkeypatch.setattr(time_budget, "may_take_long", lambda *arguments: True)
     learn = make_quick_learner(arch, DF)
     before = weights(learn.model)
     says_so = pytest.raises(UserWarning, match=r"about \d+\.\d h in all.*backprop_frac=0.125.*time_limit")
@@ -145,3 +147,21 @@ def test_a_long_fit_says_so_before_its_first_step(arch, monkeypatch):
 def test_what_is_no_limit_is_refused(arch, limit):
     with pytest.raises(ValueError, match="number of seconds"):
         make_quick_learner(arch).fine_tune(time_limit=limit)
+
+
+@pytest.mark.parametrize("seconds_a_token, n_trials, is_sample", [(0, 9, False), (0.02, 0, False), (1, 0, True)])
+def test_the_scorers_keep_to_their_share_by_fewer_trials_and_then_a_sample(
+    arch, monkeypatch, seconds_a_token, n_trials, is_sample
+):
+    seen, fit = [], WordScorer.fit
+    set_speed(monkeypatch, 1e-5)
+    monkeypatch.setattr(costs, "measure_scorers", lambda *_: ScorerSpeeds({"words": seconds_a_token}))
+    monkeypatch.setattr(
+        WordScorer, "fit", lambda corpus, *others: seen.append(corpus.inner_folds) or fit(corpus, *others)
+    )
+    learn = make_quick_learner(arch, noisy_df(300).assign(is_valid=lambda df: df.index >= 200), {"bs": 50})
+    limit = 2.5 * max(0.02 * learn.corpus.token_counts[:200].sum(), 100) * (20 if is_sample else 1)
+    learn.fine_tune(0, time_limit=limit)
+    assert (len(seen[0].trials), len(seen[0].rows) < 200) == (n_trials, is_sample)
+    assert seconds_a_token * learn.corpus.token_counts[seen[0].rows].sum() < limit / 2
+    assert learn.evaluate().summary.accuracy > 0.7 and not learn.model.blend.ignores_encoder

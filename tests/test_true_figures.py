@@ -184,3 +184,28 @@ def test_an_export_reviews_by_the_folds_and_names_no_row(arch):
     assert not table.needs_review.all() and not predictor.find_record().training.keys.any()
     assert predictor.predict_df(new, review=0.7).labels_to_review.equals(table.labels_to_review)
     assert "missed and not flagged" in table.attrs["review"]
+
+
+def test_guessing_is_the_commonest_answer_of_the_rows_in_the_report(arch):
+    df = noisy_df(300).query("label != 'blue'")
+    train = pd.concat([df[df.label == "red"][:30], df[df.label == "green"][:20]]).assign(is_valid=False)
+    test = pd.concat([df[df.label == "green"][20:65], df[df.label == "red"][30:35]]).assign(is_valid=True)
+    evaluation = make_quick_learner(arch, pd.concat([train, test])).evaluate()
+    assert "would score 90%" in evaluation.verdict and "clearly better" not in evaluation.verdict
+    assert "wrong labels" not in evaluation._repr_html_()
+
+
+def test_a_model_that_cannot_know_the_groups_claims_nothing_for_new_ones(arch):
+    df = noisy_df(240).drop(columns="is_valid").assign(patient=np.arange(240) % 30)
+    first = make_quick_learner(arch, df[:120], {"valid_col": None, "group_col": "patient", "bs": 30})
+    first.fine_tune(0)
+    first.save_pretrained("first")
+    assert "may be of groups" in load_longdoc("first").evaluate(df[120:]).verdict
+    for table, can_know in ((df[120:], False), (df, True)):
+        later = continue_longdoc("first", table)
+        later.fine_tune(0)
+        later.save_pretrained(f"later-{can_know}")
+        assert ("had not seen" in later.evaluate(later.dls.train if not can_know else df).verdict) == can_know
+        assert ("had not seen" in Path(f"later-{can_know}/README.md").read_text()) <= can_know
+        for model in (later, load_longdoc(f"later-{can_know}")):
+            assert model.predict_df(noisy_df(30, seed=1), review=0.3).needs_review.all() != can_know

@@ -100,7 +100,7 @@ def test_the_whole_view_is_logistic_regression_and_the_same_from_disk(arch, monk
     learn = tuned(arch)
     view, scorer, train = learn.model.blend.scorers["words"].whole, learn.model.blend.scorers["words"], needles()[:60]
     rows = [learn.chunker.rows(learn.chunker.cut(text)) for text in train.text]
-    counts = np.array([np.bincount(ngrams_of(r).among(scorer.vocabulary).features, None, len(view.idf)) for r in rows])
+    counts = np.array([np.bincount(ngrams_of(r).among(scorer.places).features, None, len(view.idf)) for r in rows])
     x = np.where(counts, 1 + np.log(counts.clip(1)), 0) * view.idf
     x /= np.linalg.norm(x, axis=1, keepdims=True)
     reference = LogisticRegression(C=200, tol=1e-8, max_iter=1000).fit(x, train.label)  # two outputs halve the penalty

@@ -6,7 +6,6 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from fastai.optimizer import SGD
 from helpers import make_df, make_dls, make_quick_learner, quiet
 from targets import noisy_df
 from test_cli import longdoc
@@ -14,7 +13,6 @@ from test_cli import longdoc
 from longdoc_fastai import continue_longdoc, evaluate_folds, load_learner, load_longdoc, longdoc_learner
 from longdoc_fastai.data.block import text_input
 from longdoc_fastai.data.marked_rows import marks_of
-from longdoc_fastai.learner import tuning
 
 
 def trained_texts(learn):
@@ -73,14 +71,14 @@ def test_class_weights_are_scikit_learns(arch):
     np.testing.assert_allclose(longdoc_learner(dls, class_weights=True).loss_func.func.weight, expected, rtol=1e-6)
 
 
-def test_the_held_out_heads_train_with_the_users_optimizer_and_decay(arch, monkeypatch):
-    found, score = [], tuning.held_out_scores
-    monkeypatch.setattr(tuning, "held_out_scores", lambda *given: found.append(score(*given)) or found[-1])
-    for options in ({}, {}, {"wd": 20.0}, {"opt_func": SGD}):
-        make_quick_learner(arch, noisy_df(40), {"bs": 20}, **options).fine_tune(0)
-    usual, again, decayed, by_sgd = found
-    assert torch.equal(usual, again) and not torch.allclose(usual, by_sgd, atol=1e-2)
-    assert decayed.std(dim=0).mean() < usual.std(dim=0).mean() / 2
+def test_the_held_out_heads_train_with_the_users_decay_and_class_weights(arch):
+    def held_out(**options):
+        (learn := make_quick_learner(arch, noisy_df(40), {"bs": 20}, words=False, **options)).fine_tune(0)
+        return learn.current_record().training.outputs[:, 0]
+
+    usual, weighted = held_out(), held_out(loss_func=torch.nn.CrossEntropyLoss(torch.tensor([9.0, 1.0, 1.0])))
+    assert np.array_equal(usual, held_out()) and held_out(wd=20.0).std() < usual.std() / 2
+    assert weighted.mean() > usual.mean() + 0.1
 
 
 def test_train_does_not_replace_a_model_of_other_documents_with_the_same_labels(arch):

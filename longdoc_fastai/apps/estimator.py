@@ -14,7 +14,6 @@ from copy import deepcopy
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from time import monotonic
 from typing import Any, Self
 
 import numpy as np
@@ -31,7 +30,7 @@ from sklearn.utils.multiclass import check_classification_targets, type_of_targe
 from sklearn.utils.validation import check_is_fitted
 
 from ..data.dataloaders import ChunkedTextDataLoaders
-from ..diagnose.costs import check_time_limit
+from ..diagnose.time_budget import Budget
 from ..io.inputs import as_series, check_documents, text_column
 from ..io.many_documents import read_all
 from ..learner.factory import longdoc_learner
@@ -41,7 +40,7 @@ from ..targets.labels import loose_form
 from ..utils.errors import MAX_CHARS
 from ..utils.progress import say
 from ..workflows.candidates import read_for_its_language
-from ..workflows.choosing import USUAL_SECONDS, Choice, choose_encoder
+from ..workflows.choosing import Choice, choose_encoder
 
 # %% ../../nbs/apps/00_estimator.ipynb #9dadabd4
 class LongDocClassifier(ClassifierMixin, BaseEstimator):
@@ -108,38 +107,30 @@ class LongDocClassifier(ClassifierMixin, BaseEstimator):
         options = own | dict(self.learner_options or {})
         return longdoc_learner(dls, **choice.with_its_rate(options) if choice else options)
 
-    def _chosen_loaders(self, df: pd.DataFrame, vocab: list[str], ends_at: float) -> tuple[DataLoaders, Choice]:
+    def _chosen_loaders(self, df: pd.DataFrame, vocab: list[str], budget: Budget) -> tuple[DataLoaders, Choice]:
         dls, candidates = read_for_its_language(partial(self._loaders, df, vocab), lambda dls: dls)
-        least_epochs = (self.epochs or 0) if self.time_limit is None else 0
-        seconds = ends_at - monotonic()
-        choice = choose_encoder(dls, candidates, partial(self._learner, dls), seconds, epochs=least_epochs)
+        choice = choose_encoder(dls, candidates, partial(self._learner, dls), budget)
         if self.verbose:
             say(choice.summary)
         return choice.loaders(dls), choice
 
     def fit(self, X: Any, y: Any) -> Self:
-        "Train a new learner, which is then `learner_`. With `arch='auto'`, `choice_` says what was tried."
-        if self.time_limit is not None:
-            check_time_limit(self.time_limit)
-        is_auto, ends_at = self.arch == "auto", monotonic() + (self.time_limit or USUAL_SECONDS)
-        is_timed = self.time_limit is not None or (is_auto and self.epochs is None)
+        "Train a new learner, which is then `learner_`. With `arch='auto'`, `choice_` says which encoder it has."
+        is_auto = self.arch == "auto"
+        budget = Budget.of_job(self.time_limit, self.epochs, is_auto, usual_epochs=1)
         (labels, vocab), texts = self._labels(y), self._texts(X)
         check_consistent_length(texts, labels)
         seed = int(check_random_state(self.random_state).randint(2**31))
         df = pd.DataFrame({"text": texts, "label": labels}, dtype=object)
         with no_random(seed, reproducible=False):
             dls, choice = (
-                self._chosen_loaders(df, vocab, ends_at) if is_auto else (self._loaders(df, vocab, self.arch), None)
+                self._chosen_loaders(df, vocab, budget) if is_auto else (self._loaders(df, vocab, self.arch), None)
             )
             learn = self._learner(dls, choice=choice)
             deque(learn.predictor.pipeline.read_all(df.text, df.text), maxlen=0)  # now, and not when they are predicted
             if not self.verbose:
                 learn.remove_cb(ProgressCallback).logger = noop
-            epochs = 1 if self.epochs is None and not is_timed else self.epochs
-            seconds = max(ends_at - monotonic(), 0.001) if is_timed else None
-            learn.fine_tune(epochs, self.lr, self.freeze_epochs, time_limit=seconds)
-        if choice:
-            choice.leave_out_of_report(learn)
+            learn.fine_tune(budget.epochs, self.lr, self.freeze_epochs, time_limit=budget.for_each(1))
         self.learner_, self.choice_ = learn, choice and choice.summary
         return self
 

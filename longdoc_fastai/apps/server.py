@@ -164,7 +164,8 @@ def _on_disk(files: list[UploadFile]) -> Iterator[list[Path]]:
 # %% ../../nbs/apps/01_server.ipynb #04c3d718
 def make_app(predictor: Predictor, limits: Limits, hosts: Collection[str] = ()) -> FastAPI:
     "The ASGI application, which also answers to the names in `hosts`."
-    app = FastAPI(title="longdoc", summary="Answers and evidence for long documents.", redoc_url=None)
+    # FastAPI's own pages would run a script from another host.
+    app = FastAPI(title="longdoc", summary="Answers and evidence for long documents.", docs_url=None, redoc_url=None)
     app.add_middleware(_Gate, limits=limits)
     app.add_middleware(_SameSite, hosts=hosts)
 
@@ -190,7 +191,7 @@ def make_app(predictor: Predictor, limits: Limits, hosts: Collection[str] = ()) 
             check_documents(items, predictor.pipeline.chunker.max_chars)
             chosen = predictor.in_mode(options.fast)
             review = chosen.reviewer(options.review)
-            found = chosen.answer(items, review, top, options.nearest, isolated=True, **reading)
+            found = chosen.answer(items, review, top, options.nearest, **reading)
         except OutOfTime:
             raise HTTPException(
                 504, f"The request took more than {limits.timeout:g} s. Send less, or raise --timeout."
@@ -204,6 +205,7 @@ def make_app(predictor: Predictor, limits: Limits, hosts: Collection[str] = ()) 
             elif any(found.errors):
                 row["error"] = failure and str(failure)
         content: dict[str, Any] = {"answers": rows} | ({"evidence": plain_records(found.passages)} if top else {})
+        content |= {"review": review.summary} if review else {}
         return _json(content | ({"warning": review.warning} if review and review.warning else {}))
 
     @app.get("/health")

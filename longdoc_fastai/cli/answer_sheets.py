@@ -23,6 +23,7 @@ from ..io.sheets import Sheet
 from ..io.tables import as_text, is_missing
 from ..io.workbooks import MOST_CHARS
 from ..io.writers import plain_records
+from ..predict.review import Review
 from ..targets.kinds import Target
 from ..targets.questionnaire import Questionnaire
 
@@ -33,6 +34,7 @@ class Guess(NamedTuple):
     answer: Any = None
     confidence: float | None = None
     is_flagged: bool = False
+    caution: str | None = None
 
 
 def guesses_in(row: Mapping[str, Any], target: Target) -> list[Guess]:
@@ -144,13 +146,14 @@ def _rows_of(
                 "answer": guess.answer,
                 "confidence": guess.confidence,
                 "flagged": "yes" if guess.is_flagged else None,
+                "caution": guess.caution,
             }
         row |= _passage_cells(passages)
         yield row | {FINGERPRINT: fingerprint(document.name, question.name, row["answer"], row.get("passage"))}
 
 
 _WIDTHS = {"name": 18, "question": 17, "wording": 30, "answer": 15, "checked": 11, "mark": 8, "page": 8, "passage": 72}
-_WIDTHS |= {"confidence": 13, "flagged": 11, "error": 50, "text_id": 0, FINGERPRINT: 0}
+_WIDTHS |= {"confidence": 13, "flagged": 11, "caution": 24, "error": 50, "text_id": 0, FINGERPRINT: 0}
 
 
 def answer_sheets(
@@ -175,7 +178,9 @@ def answer_sheets(
             f"{n_left_out:,} checked answer(s) are to other documents or questions, and are not shown.", stacklevel=1
         )
     is_flagged, first = table.flagged.notna().tolist(), "document" if text_links else "file"
-    unused = [name for name in ("wording", "flagged", "error", "text_id") if table[name].map(is_missing).all()]
+    unused = [
+        name for name in ("wording", "flagged", "caution", "error", "text_id") if table[name].map(is_missing).all()
+    ]
     answers = Sheet(
         table.drop(columns=unused).rename(columns={"name": first}),
         _WIDTHS | {first: _WIDTHS["name"]},
@@ -200,6 +205,7 @@ def shown_documents(
     passages: pd.DataFrame,  # Their `document` is in the index of `table`
     asked: Questionnaire,
     target: Target | None,  # Without one there are no guesses
+    review: Review | None = None,
 ) -> list[ShownDocument]:
     "The documents of `table`, in its order."
     labels = target.labels if target and target.has_threshold else asked.by_name
@@ -211,6 +217,11 @@ def shown_documents(
     documents, nothing = [], [()] * len(asked.questions)
     for number, row in zip(table.index, plain_records(table), strict=True):
         guesses = guesses_in(row, target) if target and not row["error"] else [Guess()] * len(asked.questions)
+        if review:
+            guesses = [
+                one if one.is_flagged else one._replace(caution=review.caution(i, one.answer))
+                for i, one in enumerate(guesses)
+            ]
         name = as_text(row[table.columns[0]]) or str(number + 1)
         documents.append(ShownDocument(name, items[number], guesses, found.get(number, nothing), row["error"]))
     return documents

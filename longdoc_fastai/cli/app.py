@@ -25,6 +25,7 @@ import click
 from .. import __version__
 from ..compat import check_versions
 from ..utils.errors import import_extra
+from ..utils.whole_files import holding_output
 
 # %% ../../nbs/cli/10_app.ipynb #cf19229d
 def _module(name: str) -> ModuleType:
@@ -79,6 +80,16 @@ def _progress_stream() -> Any:
     return sys.stderr if is_live else _Log()
 
 
+def _outputs(command: str, options: dict[str, Any]) -> list[Path]:
+    "The files that `command` will replace. A model's folder goes by its manifest."
+    files = [options[name] for name in ("out", "doubtful") if isinstance(options.get(name), Path)]
+    if command in ("train", "export"):
+        files = [folder / "longdoc.json" for folder in files if not folder.is_file()]
+    elif command == "predict":
+        files += [file.with_suffix(f".passages{file.suffix}") for file in files if not file.is_dir()]
+    return [file for file in files if not file.is_dir()] if _is_first_rank() else []
+
+
 def _command(function: Callable[..., object]) -> click.Command:
     @main.command()
     @click.option("--debug", is_flag=True, help="Show the traceback of an error.")
@@ -89,7 +100,11 @@ def _command(function: Callable[..., object]) -> click.Command:
             return
         if given.get("out") == Path("-") and function.__name__ == "predict":
             given["out"] = sys.stdout.buffer
-        with nullcontext() if debug else _plain_messages(), redirect_stdout(_progress_stream()):
+        with (
+            nullcontext() if debug else _plain_messages(),
+            holding_output(*_outputs(function.__name__, given)),
+            redirect_stdout(_progress_stream()),
+        ):
             result = function(**given)
         if result is not None:
             click.echo(result)
@@ -129,6 +144,7 @@ _overwrite = click.option(
 _fast = click.option(
     "--fast", is_flag=True, help="The encoder reads only documents on which it could change an answer."
 )
+_precision = click.option("--precision", type=click.Choice(["fp32", "fp16", "bf16"]), help="On a GPU.  [default: fp32]")
 _sources = click.argument("source", type=_EXISTING, nargs=-1, required=True)
 _files = _options(
     click.option("--encoding", help="Needed only if it is guessed wrongly."),
@@ -190,7 +206,7 @@ _learner = _options(
     click.option("--cache-vectors", is_flag=True, help="Encode each chunk once while the encoder is frozen."),
     click.option("--max-memory", help="The most that training may use on each rank, such as 8GB."),
     click.option("--checkpoint-layers", is_flag=True, help="For chunks too big for the device."),
-    click.option("--precision", type=click.Choice(["fp32", "fp16", "bf16"]), help="On a GPU.  [default: fp32]"),
+    _precision,
 )
 
 # %% ../../nbs/cli/10_app.ipynb #6a5849b1
@@ -245,7 +261,7 @@ def train(**options: Any) -> None:
 @click.option("--top", type=click.IntRange(1), help="The passages for each answer.  [default: 1]")
 @click.option("--labels", type=_EXISTING, multiple=True, help="A workbook or table whose checked answers to show.")
 @click.option("--id-col", help="A column to copy to the output.  [default: id, if there is one]")
-@_options(_fast, _overwrite, _table, _reading)
+@_options(_fast, _precision, _overwrite, _table, _reading)
 def predict(**options: Any) -> None:
     """Predict each document in SOURCE, which may also be one file. MODEL may be an export.
 
@@ -320,7 +336,7 @@ def serve(
     fast: bool = False,
     **limits: Any,
 ) -> None:
-    """Answer HTTP requests with the export in DIR. The page /docs describes them."""
+    """Answer HTTP requests with the export in DIR. /openapi.json describes them."""
     server = import_extra("longdoc_fastai.apps.server", "serve")
     server.serve(folder, host, port, server.Limits(round(max_mb * 2**20), **limits), threads, allow_host, fast)
 

@@ -8,13 +8,15 @@ __all__ = ['CHOICE_FILE', 'is_auto', 'read_for_auto', 'adopt_choice']
 # %% ../../nbs/cli/07_auto_arch.ipynb #0b810fb8
 import json
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
-from time import monotonic
 from typing import Any
 
 from fastai.torch_core import set_seed
 
 from .learners import recipe_for
+from ..diagnose.speeds import Exchange
+from ..diagnose.time_budget import Budget
 from ..distributed.ranks import join_ranks
 from ..utils.progress import say
 from ..utils.whole_files import atomic_write
@@ -41,24 +43,27 @@ def read_for_auto(source: Path | Sequence[Path], options: dict[str, Any]) -> tup
 
 
 def adopt_choice(
-    recipe: Recipe, candidates: list[Candidate], ends_at: float, out: Path | None, **options: Any
+    recipe: Recipe, candidates: list[Candidate], budget: Budget, out: Path | None, n_runs: int = 1
 ) -> Choice:
-    "Give `recipe` the best encoder, or the one of the unfinished run in `out`. `options` are for `choose_encoder`."
+    "Give `recipe` the best encoder, or the one of the unfinished run in `out`."
 
-    def choose(world: int) -> Choice:
+    def choose(exchange: Exchange) -> Choice:
         if out and (out / CHOICE_FILE).exists() and any(out.glob("*.ckpt")):
-            return Choice(**json.loads((out / CHOICE_FILE).read_bytes()))
-        dls, seconds = recipe.dls, ends_at - monotonic()
-        choice = choose_encoder(
-            dls, candidates, lambda arch: recipe.learner(dls, arch=arch), seconds, world=world, **options
-        )
+            noted = json.loads((out / CHOICE_FILE).read_bytes())
+            return Choice(*(noted[name] for name in Choice._fields))
+        dls = recipe.dls
+        choice = choose_encoder(dls, candidates, lambda arch: recipe.learner(dls, arch=arch), budget, n_runs, exchange)
         if out:
             with atomic_write(out / CHOICE_FILE) as file:
                 file.write(json.dumps(choice._asdict()).encode())
         return choice
 
     with join_ranks(recipe.dls.device) as ranks:
-        choice = ranks.from_first("choose an encoder", lambda: choose(ranks.world)) if ranks else choose(1)
+        choice = (
+            ranks.from_first("choose an encoder", partial(choose, Exchange.measure(ranks)))
+            if ranks
+            else choose(Exchange())
+        )
     say(choice.summary)
     set_seed(recipe.seed)
     recipe.dls, recipe.options = choice.loaders(recipe.dls), choice.with_its_rate(recipe.options)

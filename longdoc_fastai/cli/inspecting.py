@@ -76,16 +76,16 @@ def evaluate(
     if doubtful:
         table, texts = learn.doubtful_labels(dl), dl.items[learn.text_col]
         beginnings = {name: " ".join(text[:400].split())[:100] for name, text in texts.items() if isinstance(text, str)}
-        _write_doubtful(table.assign(begins=table.index.map(beginnings)).reset_index(), doubtful, overwrite)
+        _write_doubtful(table.assign(begins=table.index.map(beginnings)).reset_index(), doubtful)
     evaluation = learn.evaluate(dl)
     if out:
         evaluation.save(out)
     return evaluation
 
 
-def _write_doubtful(table: pd.DataFrame, out: Path, overwrite: bool) -> None:
+def _write_doubtful(table: pd.DataFrame, out: Path) -> None:
     write = None if out.suffix.lower() == ".xlsx" else writer_for(out, {})
-    with writing_table(out, overwrite) as file:
+    with writing_table(out) as file:
         if write:
             write([table], file)
         else:

@@ -13,7 +13,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
-from ..io.archives import file_holding
+from ..io.archives import checksum_of
 from ..text.chunks import Sections
 from ..text.keys import text_key
 
@@ -23,10 +23,9 @@ def item_key(item: str | Sections | Path) -> bytes:
     if not isinstance(item, Path):
         return text_key(item)
     try:
-        facts = file_holding(item).stat()
-    except OSError:  # reading it will say why
+        return text_key(Sections([item.name, checksum_of(item)]))
+    except (OSError, ValueError):  # reading it will say why
         return b""
-    return text_key(Sections([str(item.absolute()), str(facts.st_size), str(facts.st_mtime_ns)]))
 
 # %% ../../nbs/cli/02_kept_answers.ipynb #93001eea
 class KeptAnswers:

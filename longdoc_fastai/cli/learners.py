@@ -18,7 +18,7 @@ from fastai.data.block import CategoryBlock, RegressionBlock
 
 from .sources import is_folder, one_or_several, table_arguments
 from ..targets.labels import NewLabels
-from ..text.html import strip_html
+from ..text.web_pages import strip_html
 from ..utils.errors import opening
 from ..workflows.recipes import Recipe
 

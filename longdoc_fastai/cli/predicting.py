@@ -31,7 +31,6 @@ from .sources import TEXT, check_output, checked_answers_in, stream_documents, t
 from ..corpus.checked import CheckedAnswer
 from ..io.inputs import texts_of
 from ..io.many_documents import listed
-from ..io.ocr import n_processes
 from ..io.sheets import Sheet, write_workbook
 from ..io.writers import plain_records, write_csv, writer_for
 from ..predict.answers import Answers, score_texts
@@ -48,6 +47,7 @@ from ..text.tokens import DocumentTokenizer
 from ..utils.own_output import writing_table
 from ..utils.progress import with_progress
 from ..utils.whole_files import file_checksum
+from ..utils.workers import n_processes
 
 # %% ../../nbs/cli/04_predicting.ipynb #bd5a1c09
 if TYPE_CHECKING:  # it imports torch
@@ -72,15 +72,18 @@ def _without_encoder(folder: Path, max_chars: int | None) -> BasePredictor | Non
     )
 
 
-def _open_model(folder: Path, fast: bool, team: "Team | None", **options: Any) -> BasePredictor:
+def _open_model(folder: Path, fast: bool, team: "Team | None", precision: str, **options: Any) -> BasePredictor:
     if holds_export(folder):
+        if precision != "fp32":
+            raise ValueError("--precision is for a saved model on a GPU. An export runs on the CPU, as it was written.")
         threads = n_processes() if team else None
         return Predictor(folder, fast=fast, threads=threads, max_chars=options.get("max_chars"))
     if fast and (scorers := _without_encoder(folder, options.get("max_chars"))):
         return scorers
     from longdoc_fastai.workflows.loading import load_longdoc  # here, because it imports torch
 
-    return load_longdoc(folder, device=team.ranks.device if team else None, **options).predictor
+    learn = load_longdoc(folder, device=team.ranks.device if team else None, **options)
+    return {"fp16": learn.to_fp16, "bf16": learn.to_bf16}.get(precision, lambda: learn)().predictor
 
 
 def _team_if_launched() -> Any:
@@ -133,7 +136,7 @@ class _Answering:
         return map(self._found, _in_small_batches(texts))
 
     def __call__(self, items: pd.Series, kept: KeptAnswers | None) -> Answers:
-        keys = list(map(item_key, items))
+        keys = [b"" if kept is None else item_key(item) for item in items]
         found = [None if kept is None else kept.get(key) for key in keys]
         search = [self.top, self.nearest]  # an answer that has other passages will do only if none are wanted
         found = [one if one and (not self.top or one["search"] == search) else None for one in found]
@@ -206,7 +209,9 @@ class _Job:
         if not self.n_names:  # the rows are about to be sorted
             table.insert(0, "document", table.index + 1)
         table, passages = in_review_order(table), pd.concat(self.passages, ignore_index=True)
-        documents = shown_documents(table, pd.concat(items), passages, asked, self.answering.pipeline.target)
+        documents = shown_documents(
+            table, pd.concat(items), passages, asked, self.answering.pipeline.target, self.answering.review
+        )
         all_passages = self.passages_in(table.index).drop(columns="answer", errors="ignore")
         return {
             **answer_sheets(documents, asked, checked, out),
@@ -214,13 +219,13 @@ class _Job:
             "Passages": all_passages,
         }
 
-    def write(self, groups: Iterable[pd.DataFrame], out: Path, overwrite: bool) -> None:
+    def write(self, groups: Iterable[pd.DataFrame], out: Path) -> None:
         "Write the answers to `groups`, and their passages, in the format that `out` names."
         write = writer_for(out, self.answering.pipeline.target.examples())
-        with writing_table(out, overwrite) as file:
+        with writing_table(out) as file:
             write(self.tables(groups), file)
         if self.top:
-            with writing_table(_passages_file(out), overwrite) as file:
+            with writing_table(_passages_file(out)) as file:
                 write([self.passages_in(pd.RangeIndex(self.n_done))], file)
             print(f"The passages are in {_passages_file(out)}.")
 
@@ -272,6 +277,7 @@ def predict(
     top: int | None = None,
     nearest: bool = False,
     fast: bool = False,
+    precision: str = "fp32",
     allow_scans: bool = False,
     overwrite: bool = False,
     labels: Sequence[Path] = (),
@@ -287,7 +293,7 @@ def predict(
         if writes:
             _check_outputs(out, source, bool(top), bool(labels), overwrite)
         checked = checked_answers_in(labels, source) if writes else []
-        opened = _open_model(model, fast, team, **loading).in_mode(fast)
+        opened = _open_model(model, fast, team, precision, **loading).in_mode(fast)
         answering = _Answering(opened.pipeline, opened.reviewer(review), top, nearest, reading, team)
         if team:
             team.check_same_model(file_checksum(model / MANIFEST))
@@ -296,14 +302,16 @@ def predict(
         max_chars = opened.pipeline.chunker.max_chars
         groups = stream_documents(source, opened.text_col, max_chars, as_paths=True, **table_arguments(options))
         if isinstance(out, Path):
-            with keeping_answers(_kept_file(out, model, source.resolve(), review, reading, max_chars, fast)) as kept:
+            with keeping_answers(
+                _kept_file(out, model, source.resolve(), review, reading, max_chars, fast, precision)
+            ) as kept:
                 job = _Job(answering, kept)
                 if _is_workbook(out):
                     asked = Questionnaire.of_target(opened.pipeline.target, opened.descriptions)
-                    with writing_table(out, overwrite) as file:
+                    with writing_table(out) as file:
                         write_workbook(job.sheets(groups, asked, checked, out), file)
                 else:
-                    job.write(groups, out, overwrite)
+                    job.write(groups, out)
         else:
             job = _Job(answering, None)
             write_csv(job.tables(groups), out)

@@ -6,6 +6,7 @@
 __all__ = ['Answer', 'Team', 'joined_team']
 
 # %% ../../nbs/cli/03_sharing.ipynb #a3c8db9b
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,28 +17,16 @@ from typing import Any
 import pandas as pd
 from fastai.torch_core import default_device
 
+from .kept_answers import item_key
 from ..distributed.index_plan import deal_rows
 from ..distributed.ranks import Ranks, join_ranks
-from ..io.archives import file_holding
 from ..text.chunks import n_characters
-from ..utils.whole_files import file_checksum
 
 # %% ../../nbs/cli/03_sharing.ipynb #ff247f81
 def _cost(item: Any) -> int:
     if not isinstance(item, Path):
         return n_characters(item)
     return item.stat().st_size if item.is_file() else 0
-
-
-def _identity(item: Any) -> Any:
-    "What tells a file from another of the same name."
-    if not isinstance(item, Path):
-        return None
-    try:
-        file = file_holding(item)
-        return file_checksum(file) if file == item else (file.stat().st_size, file.stat().st_mtime_ns)
-    except OSError:
-        return "missing"
 
 # %% ../../nbs/cli/03_sharing.ipynb #ef90a185
 Answer = Callable[[pd.Series], Iterator[list[Any]]]  # From texts or paths to the answer or the error of each
@@ -60,9 +49,16 @@ class Team:
             raise ValueError("The ranks have different models under that name. Copy the same one to every machine.")
 
     def _round(self, answer: Answer, share: dict[int, tuple[Any, Any]]) -> list[dict[int, Any]]:
-        items = {place: item for place, (item, identity) in share.items() if _identity(item) == identity}
-        found = _answers_to(answer, items)
-        return self.ranks.collect({place: one for place, one in found.items() if not isinstance(one, Exception)})
+        items = {place: item for place, (item, key) in share.items() if item_key(item) == key}
+        with warnings.catch_warnings(record=True, action="always", category=UserWarning) as caught:
+            found = _answers_to(answer, items)
+        answered = {place: one for place, one in found.items() if not isinstance(one, Exception)}
+        of_ranks = self.ranks.collect(
+            (answered, [str(one.message) for one in caught or () if one.category is UserWarning])
+        )
+        for message in (message for _, messages in of_ranks for message in messages):
+            warnings.warn(message, stacklevel=1)
+        return [answered for answered, _ in of_ranks]
 
     def follow(self, answer: Answer) -> None:
         "On the other ranks: answer what is handed out, until rank 0 has finished."
@@ -75,9 +71,7 @@ class Team:
         for start in range(0, len(items), size):
             some = items.iloc[start : start + size].tolist()
             deal = deal_rows(list(map(_cost, some)), self.ranks.world)
-            own = self.ranks.hand_out(
-                [{row: (some[row], _identity(some[row])) for row in rows} for rows in deal.shares]
-            )
+            own = self.ranks.hand_out([{row: (some[row], item_key(some[row])) for row in rows} for rows in deal.shares])
             found: dict[int, Any] = {}
             for of_rank in self._round(answer, own):
                 found |= of_rank

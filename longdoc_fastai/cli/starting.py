@@ -48,7 +48,7 @@ def start(
     found = first_passages(items.set_axis(table.index.tolist()), sought, top, **reading)
     faults, table = found.faults(table.iloc[:, 0]), table.iloc[:, :1].assign(error=found.with_errors().error)
     documents = shown_documents(in_review_order(table), items, found.passages, asked, target=None)
-    with writing_table(out, overwrite) as file:
+    with writing_table(out) as file:
         write_workbook(answer_sheets(documents, asked, [], out), file)
 
     folder = f" --folder {source}" if is_document_folder(source) else ""

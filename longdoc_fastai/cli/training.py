@@ -22,10 +22,9 @@ from .auto_arch import CHOICE_FILE, adopt_choice, is_auto, read_for_auto
 from .learners import recipe_for
 from .sources import check_model_replaceable
 from ..data.as_corpus import corpus_of
-from ..diagnose.costs import MOST_EPOCHS
 from ..diagnose.planning import Plan
+from ..diagnose.time_budget import MOST_EPOCHS, Budget
 from ..evaluate.report import REPORT_TITLE, Evaluation
-from ..learner.longdoc import LongDocLearner
 from ..model.encoders import DEFAULT_ARCH
 from ..storage.config import USUAL_FILES
 from ..storage.folder import check_destination
@@ -34,7 +33,6 @@ from ..train.resume import checkpoint_version
 from ..utils.own_output import check_replaceable
 from ..utils.progress import say
 from ..workflows.candidates import Candidate
-from ..workflows.choosing import USUAL_SECONDS
 from ..workflows.cross_validation import evaluate_folds
 from ..workflows.recipes import Recipe
 from ..workflows.runs import TrainingRun, final_evaluation, folds_for_few, is_worth_training
@@ -67,19 +65,6 @@ def _check_model_folder(out: Path, recipe: Recipe) -> None:
     check_model_replaceable(out, corpus.target, is_export=False, keys=None if goes_on_in_place else corpus.keys)
 
 
-def _end_of_training(started_at: float, time_limit: float) -> float:
-    "Saving the model and writing its report take the rest."
-    return started_at + 0.98 * time_limit - 3
-
-
-def _time_left(ends_at: float, learn: LongDocLearner) -> float:
-    "For the fits. One rank scores the report's rows that the blend has not."
-    if len(learn.corpus.checked_rows) >= len(learn.corpus.valid):
-        return ends_at - monotonic()
-    costs = learn.measure_costs(with_step=False)
-    return ends_at - monotonic() - costs.work.unchecked_tokens * costs.speeds.forward
-
-
 def _read(source: Path | Sequence[Path], options: dict[str, Any]) -> tuple[Recipe, list[Candidate]]:
     return read_for_auto(source, options) if is_auto(options) else (recipe_for(source, **options), [])
 
@@ -103,7 +88,7 @@ def train(
     **options: Any,
 ) -> None:
     "Fine-tune on `source`, or go on with a run that was killed, and save the model and its report in `out`."
-    ends_at = _end_of_training(started_at or monotonic(), time_limit or USUAL_SECONDS)
+    started_at = started_at or monotonic()
     check_destination(out, USUAL_FILES)
     report = _report_file(out)
     check_replaceable(report, overwrite)
@@ -113,14 +98,10 @@ def train(
     recipe, candidates = _read(source, options)
     if not overwrite:
         _check_model_folder(out, recipe)
-    choice, is_timed = None, time_limit is not None or (bool(candidates) and epochs is None)
-    if candidates:
-        least_epochs = 0 if is_timed else epochs or 0
-        choice = adopt_choice(
-            recipe, candidates, ends_at, out, epochs=least_epochs, n_runs=folds + 1, with_trial=not folds
-        )
-    if epochs is None:
-        epochs = MOST_EPOCHS if not is_timed or is_worth_training(recipe, choice) else 0
+    budget = Budget.of_job(time_limit, epochs, bool(candidates), usual_epochs=MOST_EPOCHS)
+    budget.keep_back(monotonic() - started_at + 3 + (budget.limit or 0) / 50)  # the last for saving and the report
+    choice = adopt_choice(recipe, candidates, budget, out, n_runs=folds + 1) if candidates else None
+    epochs = 0 if epochs is None and budget.limit and not is_worth_training(recipe, choice) else budget.epochs
     run = TrainingRun(
         out, epochs, lr, freeze_epochs, checkpoint_every, split_docs, keep_last, patience, keep_best, None
     )
@@ -145,8 +126,12 @@ def train(
             "answer. Add new rows, or train anew without --from.",
             stacklevel=1,
         )
-    if is_timed:  # all runs get the same time, so that the folds' models are like the one that is saved
-        run = replace(run, time_limit=max(_time_left(ends_at, learn) / (folds + 1), 0.001))
+    if budget.limit and len(learn.corpus.checked_rows) < len(
+        learn.corpus.valid
+    ):  # one rank scores those for the report
+        costs = learn.measure_costs(with_step=False)
+        budget.keep_back(costs.work.unchecked_tokens * (costs.speeds.forward + costs.scorer_speeds.scoring))
+    run = replace(run, time_limit=budget.for_each(folds + 1))  # so that the folds' models are like the saved one
     runs, evaluation = [replace(run, name=f"fold-{fold + 1}") for fold in range(folds)], None
     if runs:
         del learn
@@ -164,8 +149,6 @@ def train(
         run.fit(learn)
         if evaluation and learns_from_all:
             learn.adopt_folds(evaluation.rows)
-        if choice:
-            choice.leave_out_of_report(learn)
         learn.save_pretrained(out)
         if evaluation is None or learns_from_all:
             evaluation = learn.on_one_rank("evaluate", lambda: final_evaluation(learn, evaluation))
@@ -182,5 +165,5 @@ def plan(source: Path | Sequence[Path], **options: Any) -> Plan:
     "What training on `source` will cost."
     recipe, candidates = _read(source, options)
     if candidates:
-        adopt_choice(recipe, candidates, monotonic() + USUAL_SECONDS, out=None, with_trial=False)
+        adopt_choice(recipe, candidates, Budget.of_job(None, None, True, MOST_EPOCHS), out=None)
     return recipe.learner(recipe.dls).plan()

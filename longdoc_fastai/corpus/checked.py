@@ -8,12 +8,14 @@ __all__ = ['FINGERPRINT', 'COPIED', 'text_id', 'CheckedAnswer', 'CheckedTable', 
 
 # %% ../../nbs/corpus/05_checked.ipynb #d30aeae2
 import csv
-import os
 import re
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from filelock import SoftFileLock
 
 from ..io.headers import Table, plain_name
 from ..io.tables import as_text, is_missing, read_rows, with_columns
@@ -24,6 +26,7 @@ from ..targets.questionnaire import Questionnaire, answers_cell, questions_in
 from ..text.chunks import Sections
 from ..text.keys import text_key
 from ..utils.errors import name_rows
+from ..utils.whole_files import atomic_write, holding
 
 # %% ../../nbs/corpus/05_checked.ipynb #1712d4d8
 def text_id(text: str | Sections) -> str:
@@ -106,7 +109,7 @@ def _marks(row: Mapping[Any, Any], has_new_passage: bool) -> list[str]:
 
 # %% ../../nbs/corpus/05_checked.ipynb #2bdbfb7f
 _OWN_COLUMNS = ["text_id", "wording", "answers", "absent", "column", "mark", "page", "passage", "flagged", "confidence"]
-_OWN_COLUMNS += ["checked", "error", FINGERPRINT]
+_OWN_COLUMNS += ["checked", "caution", "error", FINGERPRINT]
 _NEEDED = ["question", "answer"]
 _TELLING = ("mark", FINGERPRINT)  # with either, the table is ours
 
@@ -203,7 +206,8 @@ class AnswerLog:
     "A CSV file that answers are added to."
 
     def __init__(self, path: Path, questionnaire: Questionnaire, are_files: bool) -> None:
-        self.path, self.questionnaire = path, questionnaire
+        self.path, self.questionnaire = path.absolute(), questionnaire
+        self._known: bytes | None = None  # The content, as this log last wrote it
         self.columns = [
             "file" if are_files else "document",
             *_NEEDED,
@@ -221,28 +225,32 @@ class AnswerLog:
                 f"New answers go into a CSV file, and {path} is none. Pass labels=[{str(path)!r}, 'labels.csv']."
             )
         path.parent.mkdir(parents=True, exist_ok=True)
-        self._append(b"")
+        with self.editing():
+            if not self._known:
+                self._append(b"")
 
-    def _append(self, lines: bytes) -> None:
-        with self.path.open("a+b") as file:
-            size = file.seek(0, os.SEEK_END)
-            file.seek(0)
-            if not size:
-                lines = self._header + lines
-            elif file.readline(1000).rstrip() != self._header.rstrip():
+    @contextmanager
+    def editing(self) -> Iterator[bool]:
+        "Within this block nobody else adds to the file. Gives whether somebody has, since this log last did."
+        with holding(SoftFileLock(self.path.with_name(f".{self.path.name}.lock")), "add an answer", patience=5):
+            content = self.path.read_bytes() if self.path.exists() else b""
+            if content and content[:1000].splitlines()[0].rstrip() != self._header.rstrip():
                 raise ValueError(
                     f"{self.path} is another table, or another program has saved it in its own way, so nothing is "
                     f"added to it. To go on from its answers, pass labels=[{str(self.path)!r}, 'more.csv']."
                 )
-            else:
-                file.seek(-1, os.SEEK_END)
-                lines = lines if file.read(1) == b"\n" or not lines else b"\r\n" + lines
-            file.write(lines)
-            file.flush()
-            os.fsync(file.fileno())
+            has_changed, self._known = content != self._known, content
+            yield has_changed
+
+    def _append(self, lines: bytes) -> None:
+        content = self._known or self._header
+        content += lines if content.endswith(b"\n") else b"\r\n" + lines
+        with atomic_write(self.path) as file:
+            file.write(content)
+        self._known = content
 
     def add(self, one: CheckedAnswer) -> None:
-        "When this returns, the answer is on disk."
+        "While `editing`. When this returns, the answer is on disk."
         asked = self.questionnaire
         question, answer = asked.by_name[one.question], as_text(one.answer)
         facts = (

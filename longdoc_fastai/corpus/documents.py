@@ -6,7 +6,9 @@
 __all__ = ['MOST_CHECKED', 'sample_rows', 'LabelledDocuments', 'Corpus']
 
 # %% ../../nbs/corpus/04_documents.ipynb #2b4ef019
+import math
 from collections.abc import Callable, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -14,7 +16,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .folds import Folds, count_folds, deal_folds
-from .groups import Groups, find_groups
+from .groups import Groups, Sources, find_groups
 from .history import History, KnownAnswers
 from .marks import Mark
 from ..targets.kinds import Target
@@ -43,6 +45,8 @@ class LabelledDocuments:
     find_sketches: Callable[[], np.ndarray] | None = None  # Without it, only exact copies are alike
     group_names: Sequence[Any] | None = None  # The user's own
 
+    parts_copies: bool = False  # Whether near copies may fall on both sides of a split
+
     def __len__(self) -> int:
         return len(self.documents)
 
@@ -56,6 +60,7 @@ class LabelledDocuments:
             self.are_checked,
             lambda: self.sketches[rows],
             None if self.group_names is None else [self.group_names[row] for row in rows],
+            self.parts_copies,
         )
 
     @cached_property
@@ -84,6 +89,7 @@ class LabelledDocuments:
 
 # %% ../../nbs/corpus/04_documents.ipynb #cdc6027c
 MOST_CHECKED = 2000
+_LEAST_EXAMPLES = 10
 _USUAL_SIZE = 100  # of the training table of a model that has no record of it
 
 
@@ -120,7 +126,26 @@ class Corpus:
         sides, names = (self.train, self.valid), None
         if any(side.group_names for side in sides):
             names = [name for side in sides for name in side.group_names or [None] * len(side)]
-        return find_groups(self.keys, np.vstack([side.sketches for side in sides]), names)
+        return find_groups(self.keys, np.vstack([side.sketches * (not side.parts_copies) for side in sides]), names)
+
+    @cached_property
+    def token_counts(self) -> np.ndarray:
+        "The tokens that are read of each document, in the order of `keys`."
+        sides = self.train, self.valid
+        return np.array([self.chunker.chunk_lengths(one).sum() for side in sides for one in side.documents], int)
+
+    @cached_property
+    def sources(self) -> Sources:
+        "Of the training documents. Here near copies are one group, even if the split may part them."
+        return Sources.of(self.train.documents.keys, self.train.sketches, self.train.group_names)
+
+    @cached_property
+    def may_share_groups(self) -> bool:
+        "Whether any row may be of a group that the model has learnt, whose name it doesn't keep and no row shows."
+        history = self.history
+        if history.group_col is None or history.group_col is False:
+            return False
+        return not (history.knows(self.keys) and np.isin(history.training_keys, short_keys(self.keys)).all())
 
     @cached_property
     def is_seen(self) -> np.ndarray:
@@ -133,7 +158,7 @@ class Corpus:
     def checked_rows(self) -> np.ndarray:
         "The positions of the validation rows on which the model is checked."
         rows = np.flatnonzero(~self.is_seen)
-        if self.target.labels and len(rows):
+        if self.target.kind and self.target.labels and len(rows):
             rows = rows[self.target.are_labelled(self.valid.targets[rows])]
         return rows[sample_rows(len(rows), MOST_CHECKED)]
 
@@ -150,12 +175,59 @@ class Corpus:
     def checked_groups(self) -> np.ndarray:
         return self.groups.numbers[len(self.train) + self.checked_rows]
 
+    def _dealt(self, n_folds: int) -> np.ndarray:
+        targets = self.train.targets if self.target.kind else None
+        return deal_folds(self.groups.numbers[: len(self.train)], self.train.documents.keys, n_folds, targets)
+
+    @property
+    def _n_training_groups(self) -> int:
+        return len(np.unique(self.groups.numbers[: len(self.train)]))
+
+    @cached_property
+    def all_folds(self) -> Folds:
+        "Those that give every training row a held-out score, and a learning curve."
+        n_folds = count_folds(len(np.unique(self.train.documents.keys)), self._n_training_groups, self.has_validation)
+        return Folds(self._dealt(n_folds), n_folds if n_folds > 1 else 0, has_curve=len(self.train) >= 20)
+
+    @cached_property
+    def fewest_folds(self) -> Folds:
+        "Those that will do for the blend's few weights: none beside enough validation rows, or else one held-out part."
+        if self._n_training_groups < 3 or len(self.train) < 9:
+            return self.all_folds
+        has_few_groups = self._n_training_groups < 50  # of which one part would say too little
+        of_row = self._dealt(3 if has_few_groups else max(3, math.ceil(len(self.train) / MOST_CHECKED)))
+        firsts = np.unique(self.groups.numbers[: len(self.train)], return_index=True)[1]
+        of_row = (of_row - np.bincount(of_row[firsts]).argmax()) % (of_row.max() + 1)  # the first has the most groups
+        if len(self.checked_rows) >= min(500, max(len(self.train) / 5, 50)):
+            return Folds(of_row)
+        return Folds(of_row, n_held_out=3 if has_few_groups else 1)
+
     @cached_property
     def inner_folds(self) -> Folds:
-        "Of the training documents."
-        keys, groups = self.train.documents.keys, self.groups.numbers[: len(self.train)]
-        n_folds = count_folds(len(np.unique(keys)), len(np.unique(groups)), self.has_validation)
-        return Folds(deal_folds(groups, keys, n_folds, self.train.targets))
+        "Those by which `fine_tune` goes."
+        return self.all_folds if len(self.train) <= MOST_CHECKED else self.fewest_folds
+
+    def with_folds(self, folds: Folds) -> "Corpus":
+        "With other `inner_folds`, and all that has been worked out so far."
+        other = copy(self)
+        vars(other)["inner_folds"] = folds
+        return other
+
+    @cached_property
+    def _learning_order(self) -> np.ndarray:
+        train, target = self.train, self.target
+        lacks_marks = np.array([not marks for marks in train.marks] or [True] * len(train))
+        order = np.lexsort([train.short_keys, lacks_marks])
+        if not target.labels:
+            return order
+        has_label = target.as_flags(train.targets, train.targets >= 0)[order] > 0
+        n_so_far = np.where(has_label, has_label.cumsum(axis=0, dtype=np.int32), len(train)).min(axis=1)
+        return order[n_so_far.clip(max=_LEAST_EXAMPLES + 1).argsort(kind="stable")]
+
+    def rows_to_learn(self, most_tokens: float = math.inf) -> np.ndarray:
+        "A sample of the `inner_folds`' rows. Ten examples of each label come first, and then the rows with marks."
+        rows = self._learning_order[np.isin(self._learning_order, self.inner_folds.rows)]
+        return rows[: max(self.token_counts[rows].cumsum().searchsorted(most_tokens), 10)]
 
     def folds(self, n_folds: int) -> np.ndarray:
         "For cross-validation, the fold of each document in the order of `keys`."

@@ -7,8 +7,8 @@ __all__ = ['deal_folds', 'count_folds', 'Trial', 'Folds']
 
 # %% ../../nbs/corpus/02_folds.ipynb #75f23827
 from collections import defaultdict
-from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -48,9 +48,9 @@ def count_folds(n_documents: int, n_groups: int, has_validation: bool) -> int:
 class Trial(NamedTuple):
     "A fit to some of the training rows."
 
-    taught: np.ndarray  # Its rows
-    scored: np.ndarray  # The others
-    places: np.ndarray  # Of their scores, among those of all trials
+    train_rows: np.ndarray
+    test_rows: np.ndarray
+    layer: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,48 +58,40 @@ class Folds:
     "The fold of each training row, and the trials on them."
 
     of_row: np.ndarray
+    n_held_out: int = 0  # So many of the folds are held out, one at a time
+    has_curve: bool = False
+    sample: np.ndarray | None = None  # The rows that the scorers have time for, if not all
 
     @property
-    def n_folds(self) -> int:
-        return int(self.of_row.max(initial=0)) + 1
+    def rows(self) -> np.ndarray:
+        return np.arange(len(self.of_row)) if self.sample is None else self.sample
 
-    def _rows(self, folds: Collection[int]) -> tuple[np.ndarray, np.ndarray]:
-        is_taught = np.isin(self.of_row, list(folds))
-        return np.flatnonzero(is_taught), np.flatnonzero(~is_taught)
+    def only(self, rows: np.ndarray | None) -> "Folds":
+        "Without any other row; or for `None`, with all."
+        return replace(self, sample=None if rows is None else np.sort(rows))
 
-    @cached_property
-    def without_each(self) -> list[Trial]:
-        "A trial without each fold; or none, if there is only one."
-        trials = []
-        for fold in range(self.n_folds if self.n_folds > 1 else 0):
-            scored, taught = self._rows([fold])
-            trials.append(Trial(taught, scored, places=scored))
-        return trials
+    def _trial(self, is_trained_on: np.ndarray, layer: int) -> Trial:
+        return Trial(self.rows[is_trained_on[self.rows]], self.rows[~is_trained_on[self.rows]], layer)
 
     @cached_property
-    def smaller(self) -> list[Trial]:
-        "Pairs of trials with fewer folds."
-        trials, n_scores = [], len(self.of_row)
-        sizes = {self.n_folds // 4, self.n_folds // 2} - {0} if len(self.of_row) >= 20 else set()
-        for size in sorted(sizes):
-            for folds in (range(size), range(size, 2 * size)):
-                taught, scored = self._rows(folds)
-                trials.append(Trial(taught, scored, places=n_scores + np.arange(len(scored))))
-                n_scores += len(scored)
-        return trials
-
-    @property
     def trials(self) -> list[Trial]:
-        return self.without_each + self.smaller
+        trials = [self._trial(self.of_row != fold, layer=0) for fold in range(self.n_held_out)]
+        sizes = {self.n_held_out // 4, self.n_held_out // 2} - {0} if self.has_curve else set()
+        parts = [self.of_row // size == part for size in sorted(sizes) for part in (0, 1)]
+        trials += [self._trial(part, layer) for layer, part in enumerate(parts, start=1)]
+        return [trial for trial in trials if len(trial.train_rows) and len(trial.test_rows)]
 
     @property
-    def n_scores(self) -> int:
-        return sum(len(trial.scored) for trial in self.trials)
+    def work(self) -> float:
+        "The rows that the trials learn from, as a multiple of `rows`."
+        return sum(len(trial.train_rows) for trial in self.trials) / len(self.rows)
 
     def scores(self, run: Callable[[Trial], np.ndarray], task: str | None = None) -> np.ndarray | None:
-        "The scores of all trials, each of which `run` gives for its `scored` rows. A `task` names a progress bar."
-        if not self.trials:
-            return None
-        places = np.concatenate([trial.places for trial in self.trials])
-        trials = with_progress(self.trials, len(self.trials), task) if task else self.trials
-        return np.concatenate(list(map(run, trials)))[places.argsort()]
+        "The layers of scores, which `run` gives for the `test_rows` of each trial. A `task` names a progress bar."
+        layers = None
+        for trial in with_progress(self.trials, len(self.trials), task) if task else self.trials:
+            found = run(trial)
+            if layers is None:
+                layers = np.full((self.trials[-1].layer + 1, len(self.of_row), *found.shape[1:]), np.nan, np.float32)
+            layers[trial.layer, trial.test_rows] = found
+        return layers

@@ -36,7 +36,8 @@ def labelled_documents(dl: DataLoader, group_col: Any = None) -> LabelledDocumen
         partial(read_target, dataset),
         partial(marks_of, dataset),
         are_checked=not holds_predictions(getattr(dataset.items, "columns", ()), "n_chunks"),
-        find_sketches=None if group_col is False else find_sketches,
+        find_sketches=find_sketches,
+        parts_copies=group_col is False,
         group_names=group_names(rows.items[group_col]) if has_groups else None,
     )
 

@@ -74,6 +74,7 @@ class ShareWork(Callback):
                     callback.run = False  # fastai turns it back on after the fit
 
     def before_train(self) -> None:
+        self.group.meet(f"begin epoch {self.learn.epoch}")  # another rank may have cancelled its fit
         self.learn.dl = self.shard(self.learn.dl)
         if not isinstance(self.learn.dl, ShardedDL):
             raise TypeError(f"To train on several ranks the data must be a DataLoader, not {type(self.learn.dl)}.")

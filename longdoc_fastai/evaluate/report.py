@@ -101,11 +101,11 @@ class Evaluation:
     rows: ScoredRows
     given: np.ndarray  # `[documents, answers]`, as is `true`
     given_by_words: np.ndarray | None = None
-    guess: np.ndarray | None = None  # `[answers]`, from the training rows
     is_by_folds: bool = False
     curve: np.ndarray | None = None  # `[points, 2]`: a number of training rows, and the score with so many
     notes: Sequence[str] = ()  # Why the figures may flatter, and which rows they leave out
     review_note: str | None = None
+    may_share_groups: bool = False  # With the documents that the model was trained on
 
     @property
     def outputs(self) -> np.ndarray:
@@ -119,12 +119,6 @@ class Evaluation:
     def _figures(self) -> Scores:
         return Scores(self.target, self.given, self.true, self.rows.groups)
 
-    @cached_property
-    def _guessing(self) -> Scores | None:
-        if self.guess is None:
-            return None
-        return Scores(self.target, np.tile(self.guess, (len(self.true), 1)), self.true, self.rows.groups)
-
     @property
     def has_enough(self) -> bool:
         "Whether the documents are enough for a figure."
@@ -133,7 +127,7 @@ class Evaluation:
     @cached_property
     def verdict(self) -> str:
         "How good the model is, how sure that is, and whether it beats guessing."
-        sentences = verdict_on(self._figures, self._guessing, self.is_by_folds)
+        sentences = verdict_on(self._figures, self.is_by_folds, self.may_share_groups)
         n_constant = self.overview.remark.str.startswith("always answers").sum() if self.target.choices else 0
         if self.has_enough and n_constant:
             sentences.append(f"It always gives the same answer to {n_constant} of the {len(self.overview)} questions.")
@@ -142,7 +136,7 @@ class Evaluation:
     @cached_property
     def overview(self) -> pd.DataFrame:
         "One line for each question or label, with a remark where the model tells nothing."
-        return overview_of(self.target, self.given, self.true, self.guess)
+        return overview_of(self.target, self.given, self.true)
 
     @cached_property
     def calibration(self) -> pd.DataFrame | None:
@@ -171,13 +165,14 @@ class Evaluation:
         columns: list[Any] = [self._figures.summary().rename("model"), self._figures.intervals(self.is_by_folds)]
         if self.given_by_words is not None:
             columns.append(Scores(self.target, self.given_by_words, self.true).summary().rename("words alone"))
-        if self._guessing:
-            columns.append(self._guessing.summary().rename("commonest label" if self.target.labels else "the mean"))
+        columns.append(
+            self._figures.of_guessing.summary().rename("commonest label" if self.target.labels else "the mean")
+        )
         return pd.concat(columns, axis=1)
 
     @cached_property
     def errors(self) -> pd.DataFrame:
-        "The mistakes, the most confident first: those are often wrong labels. For numbers, the largest first."
+        "The mistakes, the most confident first. For numbers, the largest first."
         if self.target.labels:
             rows, columns = _wrong_answers(self.target, self.given, self.true, self.outputs)
         else:

@@ -8,6 +8,7 @@ __all__ = ['LEAST_GROUPS', 'Scores', 'calibration_table']
 # %% ../../nbs/evaluate/01_scores.ipynb #cd7783b8
 import math
 from collections.abc import Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,7 @@ class Scores:
         self.groups = np.arange(len(true)) if groups is None else np.unique(groups, return_inverse=True)[1]
         self.n_groups, self.n_answers = int(self.groups.max()) + 1, true.size
         self.target, self.given, self.true = target, given.reshape(true.shape), true
+        self._answers = true
         if target.labels:
             self.given, self.true = (target.as_flags(one, true >= 0) for one in (self.given, true))
 
@@ -72,6 +74,12 @@ class Scores:
         found = {name: values[0] for name, values in self._by_output(np.ones((1, len(self.true)))).items()}
         table = pd.DataFrame(found, pd.Index(self.target.names, name="label"))
         return table.drop(columns=["hits", "given"]).astype({"support": int}) if self.target.labels else table
+
+    @cached_property
+    def of_guessing(self) -> "Scores":
+        "Those of the one answer that suits these rows best."
+        guess = self.target.constant_answers(self._answers)
+        return Scores(self.target, np.tile(guess, (len(self.true), 1)), self._answers, self.groups)
 
     @property
     def has_enough(self) -> bool:

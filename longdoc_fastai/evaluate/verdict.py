@@ -43,7 +43,7 @@ def _against_guessing(scores: Scores, guessing: Scores, is_by_folds: bool) -> st
     return f"That {comparison} than guessing: {rival}."
 
 
-def verdict_on(scores: Scores, guessing: Scores | None, is_by_folds: bool) -> list[str]:
+def verdict_on(scores: Scores, is_by_folds: bool, may_share_groups: bool = False) -> list[str]:
     "A few sentences."
     target, n_rows = scores.target, len(scores.true)
     if not scores.has_enough:
@@ -52,24 +52,30 @@ def verdict_on(scores: Scores, guessing: Scores | None, is_by_folds: bool) -> li
             f"With {n_rows:,} document(s){in_groups}, there are too few to say how good the model is. That takes at "
             f"least {LEAST_GROUPS} labelled documents that it has not seen, and that are not alike."
         ]
+    if may_share_groups:
+        return [
+            f"On {n_rows:,} documents, the model {_how_good(target, scores.summary())}. They may be of groups that it "
+            "was trained on, whose names a saved model doesn't keep. If they are, new groups will score lower. With "
+            "the earlier tables at hand, it can tell."
+        ]
     ends = scores.intervals(is_by_folds).T[str(target.metric)]
     low, high = (figure_in_words(target, end) for end in ends)
     sentences = [
         f"On {n_rows:,} documents that it had not seen, the model {_how_good(target, scores.summary())}.",
         f"On new documents like these, expect between {low} and {high}.",
     ]
-    return [*sentences, _against_guessing(scores, guessing, is_by_folds)] if guessing else sentences
+    return [*sentences, _against_guessing(scores, scores.of_guessing, is_by_folds)]
 
 # %% ../../nbs/evaluate/02_verdict.ipynb #40283dde
-def _question_lines(target: Target, given: np.ndarray, true: np.ndarray, guess: np.ndarray | None) -> pd.DataFrame:
-    lines = []
+def _question_lines(target: Target, given: np.ndarray, true: np.ndarray) -> pd.DataFrame:
+    lines, guess = [], target.constant_answers(true)
     for place in range(len(target.columns)):
         is_known = true[:, place] >= 0
         answers, wanted = given[is_known, place], true[is_known, place]
         line: dict[str, Any] = {"documents": len(wanted), "right": np.nan, "by guessing": np.nan, "remark": ""}
         if len(wanted) >= LEAST_GROUPS:
             line["right"] = (answers == wanted).mean()
-            line["by guessing"] = np.nan if guess is None else (wanted == guess[place]).mean()
+            line["by guessing"] = (wanted == guess[place]).mean()
         if len(wanted) < LEAST_GROUPS:
             line["remark"] = "too few to tell"
         elif len(set(answers)) == 1:
@@ -83,15 +89,16 @@ def _question_lines(target: Target, given: np.ndarray, true: np.ndarray, guess: 
 def _label_lines(scores: Scores, n_known: np.ndarray) -> pd.DataFrame:
     found, n_given = scores.per_label(), scores.given.sum(axis=0)
     cases = {"never given": n_given == 0, "always given": n_given == n_known, "too few to tell": found.support < 5}
+    cases["often missed"] = found.recall < 0.5
     columns = {"documents with it": found.support, "found": found.recall.where(found.support >= 5)}
     columns["right when given"] = found.precision.where(n_given >= 5)
     return pd.DataFrame(columns).assign(remark=np.select(list(cases.values()), list(cases), ""))
 
 
-def overview_of(target: Target, given: np.ndarray, true: np.ndarray, guess: np.ndarray | None) -> pd.DataFrame:
+def overview_of(target: Target, given: np.ndarray, true: np.ndarray) -> pd.DataFrame:
     "One line for each question, label or number."
     if target.choices:
-        return _question_lines(target, given, true, guess)
+        return _question_lines(target, given, true)
     scores = Scores(target, given, true)
     if target.labels:
         return _label_lines(scores, (true >= 0).sum(axis=0))

@@ -7,11 +7,15 @@ __all__ = ['mail_text', 'outlook_text']
 
 # %% ../../nbs/io/08_mail.ipynb #eda774b4
 import io
-import warnings
+import re
+from base64 import b64decode
+from binascii import a2b_qp, a2b_uu
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from email import policy
+from email.errors import InvalidBase64LengthDefect
 from email.parser import BytesParser
+from mimetypes import guess_extension
 from pathlib import Path
 from typing import Any
 from zipfile import ZipFile
@@ -20,16 +24,26 @@ from .archives import members_of
 from .formats import DOCUMENT_SUFFIXES, PICTURE_SUFFIXES
 from .reading import Pictures, Reading
 from .text_files import suffix_of
-from ..text.html import strip_html
-from ..utils.errors import too_long
+from ..text.web_pages import strip_html, strip_tags
 
 # %% ../../nbs/io/08_mail.ipynb #d37977ba
+def _sealed(reading: Reading) -> ValueError:
+    return ValueError(
+        f"{reading.path} is encrypted, is one of several parts, or is packed as winmail.dat. Open it, and save its "
+        "text and attachments."
+    )
+
+
 def _attachment(name: str, content: bytes, reading: Reading) -> str:
     suffix = suffix_of(Path(name))
+    if suffix == ".p7m" and re.match(rb"(?is).{0,200}multipart/signed", content):  # as Outlook keeps a signed mail
+        return mail_text(content, reading)
+    if suffix in (".p7m", ".pgp", ".gpg", ".rpmsg") or name.lower() == "winmail.dat":
+        raise _sealed(reading)
     if suffix == ".zip":
         archive, inner = ZipFile(io.BytesIO(content)), reading.inside(name)
         members = (one for one in members_of(archive, len(content)).items() if not one[0].name.startswith("."))
-        texts = (_attachment(file.name, inner.unpacked(archive, member), inner) for file, member in members)
+        texts = (_attachment(file.name, archive.read(member), inner) for file, member in members)
         return "\f".join(filter(None, texts))
     if suffix in PICTURE_SUFFIXES - {".tif", ".tiff"} or suffix == ".gif":
         pictures = Pictures(reading.inside(name))
@@ -37,7 +51,7 @@ def _attachment(name: str, content: bytes, reading: Reading) -> str:
     if suffix in DOCUMENT_SUFFIXES or content.startswith(b"%PDF-"):
         return reading.text_inside(name, content)
     if suffix not in (".p7s", ".asc", ".sig"):
-        warnings.warn(f"{reading.path} has an attachment {name!r} that is no document, and is not read.", stacklevel=1)
+        reading.warnings.append(f"{reading.path} has an attachment {name!r} that is no document, and is not read.")
     return ""
 
 
@@ -54,47 +68,96 @@ def _as_declared(part: Any) -> str | None:
     return None
 
 
+_SEALED_TYPES = {"multipart/encrypted", "message/partial", "message/external-body"}
+_SEALED_TYPES |= {f"application/{name}" for name in ("pkcs7-mime", "x-pkcs7-mime", "ms-tnef", "vnd.ms-tnef")}
+_UUENCODED = re.compile(r"^begin [0-7]{3,4} (.+?)\r?\n((?:[ -`]*\r?\n)+?)end\r?$", re.MULTILINE)
+
+
+def _plain_body(text: str, reading: Reading) -> list[str]:
+    "With the files that old programs put into the text itself."
+    if re.search(r"^-----BEGIN PGP MESSAGE-----", text, re.MULTILINE):
+        raise _sealed(reading)
+    files = [(name, b"".join(map(a2b_uu, lines.splitlines()))) for name, lines in _UUENCODED.findall(text)]
+    return [_UUENCODED.sub("", text), *(_attachment(*file, reading) for file in files)]
+
+
+def _has_strike_or_form(page: str) -> bool:
+    return strip_html(page) != strip_tags(page)
+
+
+def _best_version(versions: list[Any], reading: Reading) -> list[str]:
+    pages = [(one, part) for one in versions for part in one.walk() if part.get_content_type() == "text/html"]
+    marked = [one for one, page in pages if _has_strike_or_form(_as_declared(page) or "")]
+    return max((list(_parts(one, reading)) for one in marked or versions), key=lambda some: sum(map(len, some)))
+
+
+def _inner_mail(part: Any, reading: Reading) -> str:
+    inner, encoding = part.get_payload(0), str(part.get("content-transfer-encoding", "")).strip().lower()
+    if encoding in ("base64", "quoted-printable"):  # against the standard, and so the parser has not undone it
+        encoded = inner.as_bytes(policy=policy.compat32)
+        return mail_text(b64decode(encoded) if encoding == "base64" else a2b_qp(encoded), reading)
+    return _joined(str(inner.get("subject", "")), list(_parts(inner, reading)))
+
+
 def _parts(part: Any, reading: Reading) -> Iterator[str]:
     kind, name = part.get_content_type(), part.get_filename()
-    if kind in ("multipart/encrypted", "application/pkcs7-mime", "application/x-pkcs7-mime", "application/ms-tnef"):
-        raise ValueError(f"{reading.path} is encrypted, or packed as winmail.dat. Save its text and attachments.")
-    if kind == "message/rfc822":
-        inner = part.get_payload(0)
-        yield _joined(str(inner.get("subject", "")), list(_parts(inner, reading.inside(name or "message.eml"))))
+    if kind in _SEALED_TYPES:
+        raise _sealed(reading)
+    if kind in ("message/rfc822", "message/global", "message/news"):
+        yield _inner_mail(part, reading.inside(name or "message.eml"))
     elif kind == "multipart/alternative":
-        yield from max((list(_parts(one, reading)) for one in part.iter_parts()), key=lambda some: sum(map(len, some)))
+        yield from _best_version(list(part.iter_parts()), reading)
     elif part.is_multipart():
         yield from (text for one in part.iter_parts() for text in _parts(one, reading))
-    elif kind in ("text/plain", "text/html") and not name and (text := _as_declared(part)) is not None:
-        yield strip_html(text) if kind == "text/html" else text
-    else:
-        subtype = part.get_content_subtype().replace("plain", "txt")
-        yield _attachment(name or f"part.{subtype}", part.get_payload(decode=True), reading)
+    elif kind != "application/applefile":  # a Mac's notes on an attachment
+        content = part.get_payload(decode=True)
+        if any(isinstance(defect, InvalidBase64LengthDefect) for defect in part.defects):
+            raise ValueError(f"{reading.path} is damaged or cut short. Save it again.")
+        is_text = kind in ("text/plain", "text/html") and suffix_of(Path(name or "a.txt")) in (".txt", ".html", ".htm")
+        if is_text and (text := _as_declared(part)) is not None:
+            yield from [strip_html(text)] if kind == "text/html" else _plain_body(text, reading)
+        else:
+            suffix = guess_extension(kind) or f".{part.get_content_subtype()}"
+            yield _attachment(name if name and Path(name).suffix else f"{name or 'part'}{suffix}", content, reading)
 
 
 def mail_text(content: bytes, reading: Reading) -> str:
-    "The text of an `.eml` file."
-    reading.spend_elements(content.count(b"\n") + 400 * content.count(b"\n--"))  # a part costs as much as many lines
-    if len(content) > reading.most_bytes // 3:
-        raise too_long(f"{reading.path} has {len(content) / 2**20:,.0f} MB, and", reading.max_chars)
-    message = BytesParser(policy=policy.default).parsebytes(content.removeprefix(b"\xef\xbb\xbf"))
-    if any("Boundary" in type(defect).__name__ for part in message.walk() for defect in part.defects):
-        raise ValueError(f"{reading.path} is damaged or cut short. Save it again.")
-    return _joined(str(message.get("subject", "")), list(_parts(message, reading)))
+    "The text of an `.eml` file, or of each mail in a mailbox."
+    content, texts = content.removeprefix(b"\xef\xbb\xbf"), []
+    for one in re.split(rb"(?<=\n)\r?\n(?=From \S+ .*\d:\d\d)", content) if content[:5] == b"From " else [content]:
+        message = BytesParser(policy=policy.default).parsebytes(one)
+        if any("Boundary" in type(defect).__name__ for part in message.walk() for defect in part.defects):
+            raise ValueError(f"{reading.path} is damaged or cut short. Save it again.")
+        texts.append(_joined(str(message.get("subject", "")), list(_parts(message, reading))))
+    return "\f".join(texts)
 
-
-def outlook_text(content: bytes, reading: Reading) -> str:
-    "The text of a `.msg` file."
+# %% ../../nbs/io/08_mail.ipynb #021558a5
+def outlook_text(streams: Any, content: bytes, reading: Reading) -> str:
+    "The text of a `.msg` file, which olefile has opened as `streams`."
     from oxmsg import Message
+    from oxmsg.domain.constants import PID_MESSAGE_CODEPAGE
+    from oxmsg.domain.encodings import encoding_from_codepage
 
     message = Message.load(content)
-    texts = [message.body or strip_html(message.html_body or "")]
+    if streams.exists(ansi := "__substg1.0_1000001E"):
+        raw, page = (
+            streams.openstream(ansi).read().rstrip(b"\0"),
+            message.properties.int_prop_value(PID_MESSAGE_CODEPAGE),
+        )
+        body = raw.decode(encoding_from_codepage(page)) if page else reading.text_inside("body.txt", raw)
+    else:
+        body = message.body
+    html = ""
+    with suppress(UnicodeError) if body else nullcontext():
+        html = message.html_body or ""
+    texts = _plain_body(body, reading) if body and not _has_strike_or_form(html) else [strip_html(html)]
     for one in message.attachments:
         if not one.attached_by_value or one.file_bytes is None:
             raise ValueError(
                 f"{reading.path} has another Outlook item attached. Save it as .eml, or the item on its own."
             )
-        texts.append(_attachment(one.file_name or "part", one.file_bytes, reading))
-    if message.body is None and message.html_body is None and "__substg1.0_1009".encode("utf-16-le") in content:
+        unnamed = "smime.p7m" if ".SMIME" in message.message_class.upper() else "part"
+        texts.append(_attachment(one.file_name or unnamed, one.file_bytes, reading))
+    if not (body or html) and streams.exists("__substg1.0_10090102"):
         raise ValueError(f"{reading.path} has its body only as compressed RTF. Save it as .eml.")
-    return _joined(message.subject, texts)
+    return _joined(message.subject.rstrip("\0"), texts)

@@ -8,12 +8,13 @@ __all__ = ['odt_text', 'rtf_text']
 # %% ../../nbs/io/07_open_formats.ipynb #3f145251
 import re
 from collections.abc import Iterable, Iterator
+from functools import cache
 from typing import Any
 from zipfile import ZipFile
 
-from .archives import name_of, value_of
+from .archives import name_of, parse_xml, value_of
 from .reading import Pictures, Reading
-from .word_files import TICKED, UNTICKED
+from ..text.tokens import TICKED, UNTICKED
 
 # %% ../../nbs/io/07_open_formats.ipynb #bac2a6e4
 _UNSEEN = {"tracked-changes", "annotation", "note-citation", "hidden-text", "forms", "title", "desc", "sequence-decls"}
@@ -21,40 +22,70 @@ _CHARACTERS = {"tab": "\t", "line-break": "\n", "s": " ", "soft-page-break": "\f
 _ENDS = {"p": "\n\n", "h": "\n\n", "table-row": "\n\n"}
 
 
-class _OdtReader:
-    def __init__(self, archive: ZipFile, reading: Reading, styles: Iterable[Any]) -> None:
-        self.archive, self.reading, self.pictures = archive, reading, Pictures(reading)
-        self.unread = {name for name in archive.namelist() if name.startswith(("Pictures/", "media/"))}
-        self.hidden, self.starts_a_page = set(), set()
-        for style in styles:
-            if any(value_of(one, "display") == "none" for one in style):
-                self.hidden.add(value_of(style, "name"))
-            if any(value_of(one, "break-before") == "page" for one in style):
-                self.starts_a_page.add(value_of(style, "name"))
+def _field_text(field: Any) -> str:
+    kind = value_of(field, "type") or ""
+    settings = [(value_of(one, "name"), value_of(one, "value") or "") for one in field]
+    if kind.endswith("FORMCHECKBOX"):
+        return TICKED if ("Checkbox_Checked", "true") in settings else UNTICKED
+    entries = [value for name, value in settings if name == "Dropdown_ListEntry"]
+    return "".join(entries[int(dict(settings).get("Dropdown_Selected", 0)) :][:1])
 
-    def text_of(self, element: Any) -> str:
-        name, style = name_of(element), value_of(element, "style-name")
-        if name in _UNSEEN and (name != "title" or "svg" in element.tag) or (style and style in self.hidden):
+
+def _control_text(control: Any) -> str:
+    kind, label = name_of(control), value_of(control, "label") or ""
+    if kind in ("checkbox", "radio"):
+        state = value_of(control, "current-state") or value_of(control, "current-selected")
+        return f"{TICKED if state in ('checked', 'true') else UNTICKED} {label}".strip()
+    if kind == "listbox":
+        return ", ".join(value_of(one, "label") or "" for one in control if value_of(one, "current-selected") == "true")
+    if kind in ("password", "hidden", "button"):
+        return ""
+    return value_of(control, "current-value") or label or "\n".join("".join(p.itertext()) for p in control.iter("{*}p"))
+
+
+class _OdtReader:
+    def __init__(self, archive: ZipFile, reading: Reading, parts: list[Any]) -> None:
+        self.archive, self.pictures = archive, Pictures(reading)
+        self.unread = {name for name in archive.namelist() if name.startswith(("Pictures/", "media/"))}
+        self.styles = {value_of(style, "name"): style for part in parts for style in part.iter("{*}style")}
+        controls = (one for part in parts for form in part.iter("{*}form") for one in form)
+        self.controls = {value_of(one, "id"): one for one in controls}
+        self.looks = cache(self._looks)
+
+    def _looks(self, style: str | None) -> dict[str, str]:
+        if style is None or style not in self.styles:
+            return {}
+        own = {key.rpartition("}")[2]: value for one in self.styles[style] for key, value in one.items()}
+        return self.looks(value_of(self.styles[style], "parent-style-name")) | own
+
+    def text_of(self, element: Any, is_struck: bool = False) -> str:
+        name, looks = name_of(element), self.looks(value_of(element, "style-name"))
+        if name in _UNSEEN and (name != "title" or "svg" in element.tag) or looks.get("display") == "none":
             return ""
         if name == "image" and (link := value_of(element, "href")) in self.unread:
             self.unread.remove(link)
-            return self.pictures.add(self.reading.unpacked(self.archive, self.archive.getinfo(link)))
-        text = (element.text or "") + "".join(self.text_of(child) + (child.tail or "") for child in element)
+            return self.pictures.add(self.archive.read(link))
+        if name == "fieldmark":
+            return _field_text(element)
+        if name == "control" and (control := self.controls.get(value_of(element, "control"))) is not None:
+            return f" {_control_text(control)} "
+        if "text-line-through-style" in looks:
+            is_struck = looks["text-line-through-style"] != "none"
+        text = "" if is_struck else element.text or ""
+        text += "".join(self.text_of(child, is_struck) + ("" if is_struck else child.tail or "") for child in element)
         if name == "table-cell":
             return text.strip("\n").replace("\n\n", "\n") + "\t"
         text = text.removesuffix("\t") + _ENDS.get(name, "") if text.strip() and name in _ENDS else text
-        starts_a_page = style and style in self.starts_a_page and "\f" not in text[:1]
+        starts_a_page = looks.get("break-before") == "page" and "\f" not in text[:1]
         return ("\f" if starts_a_page else "") + _CHARACTERS.get(name, "") + text
 
 
 def odt_text(archive: ZipFile, reading: Reading) -> str:
     "The text of an ODT, with a form feed between pages."
-    if b"encryption-data" in reading.unpacked(archive, archive.getinfo("META-INF/manifest.xml")):
+    if b"encryption-data" in archive.read("META-INF/manifest.xml"):
         raise ValueError(f"{reading.path} is protected by a password. Save a copy without one.")
-    parts = [
-        reading.xml_in(archive, one) for one in archive.infolist() if one.filename in ("content.xml", "styles.xml")
-    ]
-    reader = _OdtReader(archive, reading, (style for part in parts for style in part.iter("{*}style")))
+    parts = [parse_xml(archive.read(name)) for name in archive.namelist() if name in ("content.xml", "styles.xml")]
+    reader = _OdtReader(archive, reading, parts)
 
     def texts(*names: str) -> Iterator[str]:
         return (reader.text_of(one) for part in parts for one in part.iter(*(f"{{*}}{name}" for name in names)))
@@ -68,15 +99,27 @@ def odt_text(archive: ZipFile, reading: Reading) -> str:
 
 # %% ../../nbs/io/07_open_formats.ipynb #17a792c7
 _PAGE = "\uf8f0"  # for private use
-_CONTROL = re.compile(rb"\\\\|\\(v|deleted|striked?|page|pagebb|header[lrf]?|footer[lrf]?)(?![a-z])(\d*) ?")
+_CONTROL = re.compile(rb"\\\\|\\(v|deleted|i|striked|page|pagebb|header[lrf]?|footer[lrf]?)(?![a-z])(\d*) ?")
+_FIELD = re.compile(rb"(?=\{\\field\b)")
 
 
 def _changed_control(match: re.Match[bytes]) -> bytes:
-    if match[1] in (b"v", b"deleted"):
-        return b"\\strike" + match[2] + b" "
+    if match[1] in (b"v", b"deleted", b"striked"):
+        return (b"\\strike" if match[1] == b"striked" else b"\\i") + match[2] + b" "
     if match[1] in (b"page", b"pagebb") and match[2] != b"0":
         return b"{\\uc1\\u%d?}" % (ord(_PAGE) - 2**16)
     return b"\\nothing " if match[1] else match[0]
+
+
+def _with_choice(field: bytes, reading: Reading) -> bytes:
+    "`field` and what follows it, after the state of its box or its chosen entry."
+    own = field.partition(rb"\fldrslt")[0]
+    numbers = {name: int(number) for name, number in re.findall(rb"\\ff(type|res|defres)(\d+)", own)}
+    if not numbers and re.search(rb"FORM(CHECKBOX|DROPDOWN)", own):
+        raise ValueError(f"{reading.path} is a form that was saved without its boxes' states. Save it as .docx.")
+    chosen = numbers.get(b"defres", 0) if numbers.get(b"res", 25) == 25 else numbers[b"res"]  # 25 stands for unset
+    entries = {1: [UNTICKED.encode(), TICKED.encode()], 2: re.findall(rb"\\ffl\b ?([^{}]*)", own)}
+    return b"{%s}" % b"".join(entries.get(numbers.get(b"type", 0), [])[chosen:][:1]) + field
 
 
 class _RtfReader:
@@ -89,7 +132,7 @@ class _RtfReader:
 
     def _inline(self, one: Any) -> str:
         if one.kind == "text":
-            return "" if one.style.strike else one.text.replace(_PAGE, "\f")
+            return "" if one.style.strike or one.style.italic else one.text.replace(_PAGE, "\f")
         if one.kind == "image" and one.source.asset_id is not None:
             return self.pictures.add(self.assets[one.source.asset_id].data)
         if one.kind == "note_ref" and one.note_id in self.notes:
@@ -115,7 +158,7 @@ def rtf_text(content: bytes, reading: Reading) -> str:
     "The text of an RTF file, with a form feed at each page break."
     import anydoc
 
-    reading.spend_elements(content.count(b"{") + content.count(b"\\") - content.count(b"\\'"))
-    document = anydoc.to_document(_CONTROL.sub(_changed_control, content), "rtf")
+    start, *fields = _FIELD.split(_CONTROL.sub(_changed_control, content))
+    document = anydoc.to_document(b"".join([start, *(_with_choice(one, reading) for one in fields)]), "rtf")
     reader = _RtfReader(document, reading)
     return reader.pictures.read_into(reader.text_of(document.blocks)).strip("\n")

@@ -7,12 +7,12 @@ __all__ = ['pdf_text']
 
 # %% ../../nbs/io/05_pdf_files.ipynb #05c9aacc
 import re
-import threading
 from collections.abc import Iterator
 from contextlib import closing
-from ctypes import c_ulong
+from ctypes import c_float
+from functools import cache, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pypdfium2 as pdfium
@@ -22,7 +22,8 @@ from .formats import DOCUMENT_SUFFIXES
 from .ocr import LONGEST_SIDE
 from .reading import Reading
 from .text_files import suffix_of
-from ..utils.errors import name_rows, too_long
+from ..text.tokens import TICKED, UNTICKED
+from ..utils.errors import name_rows
 
 # %% ../../nbs/io/05_pdf_files.ipynb #2b086999
 def _share_of_pictures(page: Any, objects: list[Any]) -> float:
@@ -53,65 +54,140 @@ def _has_unknown_letters(letters: Any) -> bool:
     return sum(raw.FPDFText_HasUnicodeMapError(letters, place) == 1 for place in sample) > max(len(sample) / 8, 2)
 
 # %% ../../nbs/io/05_pdf_files.ipynb #75e8557a
-_ONE_AT_A_TIME = threading.Lock()  # PDFium is not safe for threads
+class _Edit(NamedTuple):
+    start: int
+    end: int
+    text: str
 
 
-def _entries(page: Any) -> Iterator[str]:
-    "For each entry, the text that flattening would miss: that of one which leaves its looks to the viewer."
+def _string(getter: Any, *arguments: Any) -> str:
+    letters = (raw.FPDF_WCHAR * ((size := getter(*arguments, None, 0)) // 2))()
+    getter(*arguments, letters, size)
+    return bytes(letters).decode("utf-16-le", "ignore").rstrip("\0")
+
+
+def _entry(form: Any, widget: Any) -> str:
+    kind = raw.FPDFAnnot_GetFormFieldType(form, widget)
+    state = _string(raw.FPDFAnnot_GetStringValue, widget, b"AS")
+    if kind in (raw.FPDF_FORMFIELD_PUSHBUTTON, raw.FPDF_FORMFIELD_SIGNATURE):
+        return ""
+    if kind in (raw.FPDF_FORMFIELD_CHECKBOX, raw.FPDF_FORMFIELD_RADIOBUTTON) or (kind < 0 and state):
+        state = state or _string(raw.FPDFAnnot_GetStringValue, widget, b"V")
+        return UNTICKED if state in ("", "Off") else TICKED
+    options = range(raw.FPDFAnnot_GetOptionCount(form, widget))
+    chosen = [i for i in options if raw.FPDFAnnot_IsOptionSelected(form, widget, i)]
+    return (
+        ", ".join(_string(raw.FPDFAnnot_GetOptionLabel, form, widget, i) for i in chosen)
+        or _string(raw.FPDFAnnot_GetFormFieldValue, form, widget)
+        or _string(raw.FPDFAnnot_GetStringValue, widget, b"V")
+    )
+
+
+def _placed(entry: str, rect: Any, boxes: np.ndarray) -> _Edit:
+    "`boxes` has the left, bottom, right and top of each character, or NaN for a space."
+    left, bottom, right, top = boxes.T
+    x, y = (left + right) / 2, (bottom + top) / 2
+    on_line = (y < rect.top + 2) & (y > max(rect.bottom, rect.top - 24) - 2)
+    to_left = np.where(on_line & (x < rect.left), rect.left - right, np.inf)
+    to_right = np.where(on_line & (x > rect.right), left - rect.right, np.inf)
+    above = np.where((y > rect.top) & (x < rect.right), 10 * np.round((y - rect.top) / 10) - x / 1000, np.inf)
+    beside = [to_left, to_right] if entry in (TICKED, UNTICKED) else [to_left]
+    nearest = min(beside, key=lambda gaps: gaps.min(initial=np.inf))
+    for gaps in (nearest, above, to_right):
+        if np.isfinite(gaps).any():
+            place = int(gaps.argmin()) + (gaps is not to_right)
+            while gaps is not to_right and place < len(x) and not np.isnan(x[place]):  # to the end of that word
+                place += 1
+            return _Edit(place, place, f"{entry} " if gaps is to_right else f" {entry}")
+    return _Edit(len(boxes), len(boxes), f"\n{entry}")
+
+
+def _character_boxes(letters: Any) -> np.ndarray:
+    is_space = [chr(raw.FPDFText_GetUnicode(letters, i)).isspace() for i in range(letters.count_chars())]
+    boxes = [[np.nan] * 4 if is_space[i] else letters.get_charbox(i, loose=True) for i in range(len(is_space))]
+    return np.array(boxes).reshape(-1, 4)
+
+# %% ../../nbs/io/05_pdf_files.ipynb #947a98d5
+def _struck(letters: Any, left: float, right: float, y: float) -> Iterator[_Edit]:
+    first, last = (raw.FPDFText_GetCharIndexAtPos(letters, x, y, 8, 0) for x in (left + 1, right - 1))
+    if not 0 <= first <= last:
+        return
+    boxes = np.array([letters.get_charbox(i, loose=True) for i in range(first, last + 1)])
+    heights = (y - boxes[:, 1]) / np.maximum(boxes[:, 3] - boxes[:, 1], 1e-3)
+    x = (boxes[:, 0] + boxes[:, 2]) / 2
+    places = first + np.flatnonzero((x > left) & (x < right) & (heights > 0.3) & (heights < 0.7))
+    if len(places) > (last - first) / 2:
+        yield _Edit(int(places[0]), int(places[-1]) + 1, "")
+
+
+def _drawn_strikes(page: Any, letters: Any) -> Iterator[_Edit]:
+    left, bottom, right, top = bounds = [c_float() for _ in range(4)]
+    handle = page.raw
+    for number in range(raw.FPDFPage_CountObjects(handle)):
+        one = raw.FPDFPage_GetObject(handle, number)
+        is_path = raw.FPDFPageObj_GetType(one) == raw.FPDF_PAGEOBJ_PATH and raw.FPDFPageObj_GetBounds(one, *bounds)
+        if is_path and top.value - bottom.value < 2.5 < right.value - left.value:
+            yield from _struck(letters, left.value, right.value, (top.value + bottom.value) / 2)
+
+
+def _annotations(page: Any, letters: Any, form: Any) -> Iterator[_Edit]:
+    boxes, entries = cache(partial(_character_boxes, letters)), []
     for number in range(raw.FPDFPage_GetAnnotCount(page)):
-        annotation = raw.FPDFPage_GetAnnot(page, number)
-        kind = raw.FPDFAnnot_GetSubtype(annotation)
-        if kind == raw.FPDF_ANNOT_FREETEXT and not raw.FPDFAnnot_HasKey(annotation, b"AP"):
-            size = raw.FPDFAnnot_GetStringValue(annotation, b"Contents", None, 0)
-            raw.FPDFAnnot_GetStringValue(annotation, b"Contents", letters := (raw.FPDF_WCHAR * (size // 2))(), size)
-            yield "\n" + bytes(letters).decode("utf-16-le", "ignore").rstrip("\0")
-        elif kind in (raw.FPDF_ANNOT_WIDGET, raw.FPDF_ANNOT_FREETEXT):
-            yield ""
-        raw.FPDFPage_CloseAnnot(annotation)
+        one = raw.FPDFPage_GetAnnot(page, number)
+        is_hidden = raw.FPDFAnnot_GetFlags(one) & (raw.FPDF_ANNOT_FLAG_HIDDEN | raw.FPDF_ANNOT_FLAG_NOVIEW)
+        kind = None if is_hidden else raw.FPDFAnnot_GetSubtype(one)
+        raw.FPDFAnnot_GetRect(one, rect := raw.FS_RECTF())
+        if kind == raw.FPDF_ANNOT_WIDGET:
+            entries.append((_entry(form, one), rect))
+        elif kind == raw.FPDF_ANNOT_FREETEXT:
+            entries.append((_string(raw.FPDFAnnot_GetStringValue, one, b"Contents"), rect))
+        for line in range(raw.FPDFAnnot_CountAttachmentPoints(one) if kind == raw.FPDF_ANNOT_STRIKEOUT else 0):
+            raw.FPDFAnnot_GetAttachmentPoints(one, line, quad := raw.FS_QUADPOINTSF())
+            across, up = (quad.x1, quad.x2, quad.x3, quad.x4), (quad.y1, quad.y2, quad.y3, quad.y4)
+            x, y = (boxes()[:, :2] + boxes()[:, 2:]).T / 2
+            is_covered = (x > min(across)) & (x < max(across)) & (y > min(up)) & (y < max(up))
+            yield from (_Edit(place, place + 1, "") for place in np.flatnonzero(is_covered).tolist())
+        raw.FPDFPage_CloseAnnot(one)
+    for entry, rect in sorted(entries, key=lambda pair: (-round(pair[1].top / 6), pair[1].left)):
+        if entry.strip():
+            yield _placed(entry, rect, boxes())
 
 
-def _flat_page(pdf: Any, number: int) -> tuple[Any, str]:
-    page = pdf[number]
-    if not (entries := list(_entries(page))):
-        return page, ""
-    with closing(page):
-        raw.FPDFPage_Flatten(page, raw.FLAT_NORMALDISPLAY)
-    return pdf[number], "".join(entries)
+def _page_text(page: Any, letters: Any, form: Any) -> str:
+    pieces, place, n_chars = [], 0, letters.count_chars()
+    edits = [*_annotations(page, letters, form), *_drawn_strikes(page, letters), _Edit(n_chars, n_chars, "")]
+    for start, end, text in sorted(edits, key=lambda edit: edit.start):
+        pieces += [letters.get_text_range(place, start - place) if start > place else "", text]
+        place = max(place, end)
+    # U+FFFE is a hyphen at the end of a line.
+    return re.sub(r"\r\n?|\f", "\n", "".join(pieces)).replace("\ufffe", "-")
 
-
+# %% ../../nbs/io/05_pdf_files.ipynb #6f51580d
 def _read_pages(pdf: Any, reading: Reading) -> tuple[list[str], list[int]]:
     "The text of each page, and the pages that need OCR."
     if pdf.get_formtype() == raw.FORMTYPE_XFA_FULL:
         raise ValueError(f"{reading.path} is an XFA form, which only Adobe Reader shows. There, print it to a new PDF.")
     if pdf.get_formtype() != raw.FORMTYPE_NONE:
         pdf.init_forms()
-    texts, scans, size = [], [], 0
+    texts, scans = [], []
     for number in range(len(pdf)):
-        page, typed = _flat_page(pdf, number)
-        with closing(page), closing(page.get_textpage()) as letters:
-            size += letters.count_chars()
-            if size > reading.max_chars:
-                raise too_long(str(reading.path), reading.max_chars)
-            # U+FFFE is a hyphen at the end of a line.
-            text = re.sub(r"\r\n?|\f", "\n", letters.get_text_range() + typed).replace("\ufffe", "-")
-            is_nonsense = _has_unknown_letters(letters)
+        with closing(pdf[number]) as page, closing(page.get_textpage()) as letters:
+            text, is_nonsense = _page_text(page, letters, pdf.formenv), _has_unknown_letters(letters)
             if is_nonsense or _is_scan(page, text):
                 scans.append(number)
             texts.append("" if is_nonsense else text)
     return texts, scans
 
 
-def _attachments(pdf: Any, reading: Reading) -> Iterator[tuple[str, bytes]]:
+def _attachments(pdf: Any, reading: Reading) -> Iterator[str]:
     "The documents in a portfolio, whose own page is only a cover."
     for attachment in map(pdf.get_attachment, range(pdf.count_attachments())):
         if suffix_of(Path(attachment.get_name())) in DOCUMENT_SUFFIXES - {".xml"}:
-            raw.FPDFAttachment_GetFile(attachment, None, 0, size := c_ulong())
-            reading.spend_bytes(size.value)
-            yield attachment.get_name(), bytes(attachment.get_data())
+            yield reading.text_inside(attachment.get_name(), bytes(attachment.get_data()))
 
 
 def _pixels(pdf: Any, number: int) -> np.ndarray:
-    with _ONE_AT_A_TIME, closing(pdf[number]) as page:
+    with closing(pdf[number]) as page:
         scale = LONGEST_SIDE / max(*page.get_size(), 1)
         with closing(page.render(scale, grayscale=True)) as bitmap:
             return bitmap.to_numpy().reshape(bitmap.height, -1).copy()
@@ -123,25 +199,18 @@ def _pages(numbers: list[int]) -> str:
 
 def pdf_text(source: Any, reading: Reading) -> str:
     "The text of the PDF in the binary stream `source`, with a form feed between pages."
-    pdf = None
     try:
-        with _ONE_AT_A_TIME:
-            pdf = pdfium.PdfDocument(source)
+        with closing(pdfium.PdfDocument(source)) as pdf:
             texts, scans = _read_pages(pdf, reading)
-            attachments = list(_attachments(pdf, reading))
-        if scans:
-            what = f"a scan, a picture or a font without Unicode on {_pages(scans)} of {len(texts):,}"
-            found = reading.ocr((_pixels(pdf, number) for number in scans), len(scans), what)
-            if len(scans) == len(texts) and not any(found):  # a stamp is no document
-                return ""
-            for number, text in zip(scans, found, strict=True):
-                texts[number] = text or texts[number]
-        return "\f".join([*texts, *(reading.text_inside(*one) for one in attachments)])
+            if scans:
+                what = f"a scan, a picture or a font without Unicode on {_pages(scans)} of {len(texts):,}"
+                found = reading.ocr((_pixels(pdf, number) for number in scans), len(scans), what)
+                if len(scans) == len(texts) and not any(found):  # a stamp is no document
+                    return ""
+                for number, text in zip(scans, found, strict=True):
+                    texts[number] = text or texts[number]
+            return "\f".join([*texts, *_attachments(pdf, reading)])
     except pdfium.PdfiumError as error:
         if error.err_code in (raw.FPDF_ERR_PASSWORD, raw.FPDF_ERR_SECURITY):
             raise ValueError(f"{reading.path} is protected by a password. Save a copy without one.") from None
         raise ValueError(f"{reading.path} is damaged or cut short. Copy or save it again.") from None
-    finally:
-        if pdf is not None:
-            with _ONE_AT_A_TIME:
-                pdf.close()

@@ -12,7 +12,7 @@ import io
 import re
 import warnings
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -70,12 +70,16 @@ class WindowsLine(str):
 
 
 def read_lines(
-    path: Path, encoding: str | None = None, max_chars: int = MAX_CHARS, content: bytes | None = None
+    path: Path,
+    encoding: str | None = None,
+    max_chars: int = MAX_CHARS,
+    opened: Any = None,  # The binary stream of `path`, if that is no file on disk
+    warn: Callable[[str], None] = warnings.warn,
 ) -> Iterator[str]:
-    "The lines of `path`, or of the `content` that it names, each with its `\\n`."
+    "The lines of `path`, each with its `\\n`."
     number, is_guessed, has_guessed = 1, encoding is None, False
     try:
-        with open_bytes(path) if content is None else io.BytesIO(content) as stream:
+        with opened or open_bytes(path) as stream:
             if stream.read(8).startswith(_BINARY):
                 raise ValueError(f"{path} is not a text file. Save its content as text first.")
             stream.seek(0)
@@ -106,11 +110,9 @@ def read_lines(
     except (EOFError, zlib.error, gzip.BadGzipFile) as error:
         raise ValueError(f"{path} is damaged or cut short near line {number:,}: {error}. Copy it again.") from None
     if has_guessed:
-        warnings.warn(
-            f"A file is not UTF-8, and was read as {str(encoding).title()}. If that is wrong, name its encoding "
-            "(--encoding). "
-            f"Folder: {path.parent}",  # not the file, so that a folder of thousands warns once
-            stacklevel=1,
+        warn(
+            f"{path} is not UTF-8, and was read as {str(encoding).title()}. If that is wrong, name its encoding "
+            "(--encoding)."
         )
 
 

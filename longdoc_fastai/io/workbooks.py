@@ -6,24 +6,23 @@
 __all__ = ['MOST_CHARS', 'fills_a_cell', 'cut_by_excel', 'check_not_cut_by_excel', 'is_error_value', 'workbook_rows']
 
 # %% ../../nbs/io/14_workbooks.ipynb #4ea00d64
+import io
 import re
 import zipfile
 from bisect import bisect
 from collections.abc import Hashable, Iterable, Iterator
-from functools import cache
 from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple, cast
 from xml.etree.ElementTree import iterparse
 
-import pandas as pd
 from lxml import etree
 from openpyxl.cell.cell import ERROR_CODES
 from openpyxl.reader.excel import ExcelReader
 from openpyxl.utils.cell import coordinate_to_tuple, range_boundaries
 from openpyxl.utils.escape import unescape
 
-from .archives import blocks_of, most_elements, n_elements, name_of, parse_xml
+from .archives import name_of, parse_xml
 from longdoc_fastai.io.headers import (
     HEADER_ROWS,
     Table,
@@ -34,8 +33,9 @@ from longdoc_fastai.io.headers import (
     is_blank,
     warn_of_gaps,
 )
-from .text_files import most_bytes, suffix_of
-from ..utils.errors import name_rows, opening, too_long
+from .text_files import suffix_of
+from ..utils.errors import name_rows, opening
+from ..utils.workers import READERS, Allowance
 
 # %% ../../nbs/io/14_workbooks.ipynb #8fba52c2
 MOST_CHARS = 32_767
@@ -55,7 +55,7 @@ def cut_by_excel(where: str) -> ValueError:
     )
 
 
-def check_not_cut_by_excel(texts: pd.Series) -> None:
+def check_not_cut_by_excel(texts: Any) -> None:
     "Refuse a column whose longest `texts` fill a cell. Among longer ones, that length is chance."
     full = []
     for row, text in texts.items():
@@ -67,30 +67,6 @@ def check_not_cut_by_excel(texts: pd.Series) -> None:
         raise cut_by_excel(name_rows(full))
 
 # %% ../../nbs/io/14_workbooks.ipynb #eb30a388
-_CELL_OR_ROW, _MOST_IN_A_CELL = re.compile(rb"[<:](?:si|c|row|table-cell)[ >/]"), 500_000
-
-
-def _check_size(table: Table) -> None:
-    "A real sheet has two or three elements for each byte of its file, and a cell a few dozen."
-    n_allowed = most_elements(table.max_chars) + 6 * table.path.stat().st_size
-    with zipfile.ZipFile(table.path) as archive:
-        for part in archive.infolist():
-            n_letters = n_in_cell = 0  # since the last tag, and since the last cell
-            for block in blocks_of(archive, part) if part.filename.endswith((".xml", ".rels")) else ():
-                count = n_elements(block)
-                n_allowed -= count
-                n_letters = len(block) - block.rfind(b"<") if b"<" in block else n_letters + len(block)
-                n_in_cell = 0 if _CELL_OR_ROW.search(block) or not _has_cells(part.filename) else n_in_cell + count
-                if n_letters > most_bytes(table.max_chars) or n_in_cell > _MOST_IN_A_CELL:
-                    raise too_long(f"A cell of {table.path}", table.max_chars)
-                if n_allowed < 0:
-                    raise too_long(f"{table.path} unpacks to many millions of elements, and so", table.max_chars)
-
-
-def _has_cells(part: str) -> bool:
-    return bool(re.search(r"sharedStrings|worksheets/[^/]+$|^content", part, re.IGNORECASE))
-
-
 class _WithoutLooks(zipfile.ZipFile):
     "Of the styles, only the number formats matter. openpyxl refuses fills and fonts that other programs write."
 
@@ -106,6 +82,18 @@ class _WithoutLooks(zipfile.ZipFile):
             style.set("numFmtId", number_format)
         return etree.tostring(styles)
 
+    def open(self, name: Any, *args: Any, **kwargs: Any) -> Any:
+        file = super().open(name, *args, **kwargs)
+        if "sharedStrings" not in str(name):
+            return file
+        if b"strike" not in (content := file.read()):
+            return io.BytesIO(content)
+        texts = parse_xml(content)  # as in a document, the struck-through words of a cell are left out
+        for strike in texts.findall("{*}si/{*}r/{*}rPr/{*}strike"):
+            if strike.get("val") not in ("0", "false"):
+                strike.getparent().getparent().find("{*}t").text = ""
+        return io.BytesIO(etree.tostring(texts))
+
 
 def _as_shown(cell: Any) -> Any:
     "A number keeps the zeros that its format pads it with, since they make it a name."
@@ -117,7 +105,6 @@ def _as_shown(cell: Any) -> Any:
     return extra + "".join(next(digits) if place == "0" else place for place in padding)
 
 
-@cache
 def _padding(number_format: str) -> str:
     plain = re.sub(r'\\(.)|"([^"0]*)"', lambda match: match[1] or match[2], number_format.removesuffix(";@"))
     return plain if re.fullmatch(r"[A-Za-z]*[-_ ]?0[-_/ 0]*0", plain) else ""
@@ -151,6 +138,8 @@ def _add_from_xml(sheet: _Sheet, file: Any) -> None:
 
 def _read_sheets(path: Path) -> dict[str, _Sheet]:
     if suffix_of(path) in (".xls", ".ods"):
+        import pandas as pd
+
         frames = pd.read_excel(path, None, header=None, dtype=object, keep_default_na=False)
         return {str(name): _Sheet(_filled(frame.fillna("#N/A").to_numpy()), []) for name, frame in frames.items()}
     reader: Any = ExcelReader(path, read_only=True, data_only=True, keep_links=False)
@@ -218,13 +207,16 @@ def is_error_value(cell: Any) -> bool:
     return isinstance(cell, str) and cell.strip() in ERROR_CODES
 
 
+def _opened_sheets(path: Path) -> dict[str, _Sheet]:
+    with opening(path, "Excel"):
+        return _read_sheets(path)
+
+
 def _sheets_of(table: Table) -> dict[str, _Sheet]:
     "The file is read once, however many of its sheets are asked for."
     if "sheets" not in table.found:
-        with opening(table.path, "Excel"):
-            if zipfile.is_zipfile(table.path):
-                _check_size(table)
-            sheets = _read_sheets(table.path)
+        allowance = Allowance.for_file(table.path, table.path.stat().st_size, table.max_chars)
+        sheets = READERS.call(_opened_sheets, [table.path], allowance)
         table.found["sheets"] = {name: sheet for name, sheet in sheets.items() if sheet.rows}
     return table.found["sheets"]
 

@@ -7,7 +7,7 @@ __all__ = ['AnswerBook']
 
 # %% ../../nbs/labelling/03_answer_book.ipynb #f6a0b59c
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -55,22 +55,29 @@ class AnswerBook:
             raise TypeError("The last of labels is the CSV file for new answers, such as 'labels.csv'.")
         self.shelf, self.asked, self.log = shelf, asked, AnswerLog(tables[-1], asked, shelf.are_files)
         self.cells: dict[tuple[str, str], CheckedAnswer] = {}  # By key and question, the latest last
-        n_elsewhere = 0
-        for table in tables:
-            found = read_checked(Table(table, [])) if isinstance(table, Path) else None
-            for one in found.answers if found else _answers_in_own(table, shelf, asked, text_col):
-                cell = one.text_id or shelf.key_for(one.document), one.question
-                size = as_text(one.others.get("bytes"))
-                is_here = cell[0] in shelf.items and (not size or size == shelf.size_of(cell[0]))
-                if not is_here or one.question not in asked.by_name:
-                    n_elsewhere += one.answer is not None
-                elif one.answer is not None or cell not in self.cells:
-                    self._keep(cell, one._replace(answer=self._spelt(one)))
+        found = [read_checked(Table(table, [])) if isinstance(table, Path) else None for table in tables]
+        n_elsewhere = sum(
+            self._take(own.answers if own else _answers_in_own(table, shelf, asked, text_col))
+            for table, own in zip(tables, found, strict=True)
+        )
         if n_elsewhere:
             warnings.warn(
                 f"{n_elsewhere:,} answer(s) are to other questions, or to documents that are gone or changed.",
                 stacklevel=1,
             )
+
+    def _take(self, answers: Iterable[CheckedAnswer]) -> int:
+        "Returns how many are to other documents or questions."
+        n_elsewhere, shelf = 0, self.shelf
+        for one in answers:
+            cell = one.text_id or shelf.key_for(one.document), one.question
+            size = as_text(one.others.get("bytes"))
+            is_here = cell[0] in shelf.items and (not size or size == shelf.size_of(cell[0]))
+            if not is_here or one.question not in self.asked.by_name:
+                n_elsewhere += one.answer is not None
+            elif one.answer is not None or cell not in self.cells:
+                self._keep(cell, one._replace(answer=self._spelt(one)))
+        return n_elsewhere
 
     def _spelt(self, one: CheckedAnswer) -> Any:
         choices = self.asked.by_name[one.question].answers
@@ -86,12 +93,19 @@ class AnswerBook:
         self.cells.pop(cell, None)
         self.cells[cell] = one
 
-    def write(self, key: str, question: str, answer: Any, marks: tuple[str, ...], tick: str) -> None:
-        one = CheckedAnswer(
-            as_text(self.shelf.names[key]), question, answer, marks, tick, "" if self.shelf.are_files else key
-        )
-        self.log.add(one._replace(others={"bytes": self.shelf.size_of(key)}))
+    def write(self, key: str, question: str, answer: Any, marks: tuple[str, ...], tick: str, over: Any = ...) -> bool:
+        "Returns whether it did. With `over`, it does so only if that is still the cell's answer."
+        name, text_id = as_text(self.shelf.names[key]), "" if self.shelf.are_files else key
+        one = CheckedAnswer(name, question, answer, marks, tick, text_id)
+        with self.log.editing() as has_changed:
+            if has_changed and self.log.path.exists() and (found := read_checked(Table(self.log.path, []))):
+                self._take(found.answers)
+            now = self.cells.get((key, question))
+            if over is not ... and over != (now and now.answer):
+                return False
+            self.log.add(one._replace(others={"bytes": self.shelf.size_of(key)}))
         self._keep((key, question), one)
+        return True
 
     def by_document(self) -> dict[str, dict[str, CheckedAnswer]]:
         "The answers to each readable document that has any, the latest first. Another thread may call this."

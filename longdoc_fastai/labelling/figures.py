@@ -19,11 +19,9 @@ from ..data.as_corpus import corpus_of
 from ..data.dataloaders import ChunkedTextDataLoaders
 from ..evaluate.scores import LEAST_GROUPS, Scores
 from ..evaluate.verdict import overview_of, verdict_on
-from ..scoring.blend import SCORERS
-from ..scoring.blend_fit import try_scorers
-from ..storage.record import ScoredRows
 from ..targets.kinds import Target
 from ..targets.likelihood import Classes, Flags
+from ..tune.blend_fit import try_scorers
 
 # %% ../../nbs/labelling/02_figures.ipynb #9bc66532
 def _trend(target: Target, true: np.ndarray, now: np.ndarray, with_half: np.ndarray | None) -> list[str]:
@@ -41,11 +39,11 @@ def _trend(target: Target, true: np.ndarray, now: np.ndarray, with_half: np.ndar
     return np.select(list(cases.values()), list(cases), "no gain lately").tolist()
 
 
-def _lines(target: Target, given: np.ndarray, true: np.ndarray, guess: np.ndarray) -> pd.DataFrame:
+def _lines(target: Target, given: np.ndarray, true: np.ndarray) -> pd.DataFrame:
     if target.choices:
-        return overview_of(target, given, true, guess)[["documents", "right", "by guessing"]]
+        return overview_of(target, given, true)[["documents", "right", "by guessing"]]
     n_known = (true >= 0).sum(axis=0)
-    shares = {"right": given == true, "by guessing": guess == true}
+    shares = {"right": given == true, "by guessing": target.constant_answers(true) == true}
     if target.has_threshold:
         shares["by guessing"] = true == (2 * (true > 0).sum(axis=0) > n_known)
     lines = pd.DataFrame({name: one.sum(axis=0) / n_known.clip(min=1) for name, one in shares.items()})
@@ -57,24 +55,20 @@ def figures_for(df: pd.DataFrame, options: dict[str, Any]) -> dict[str, Any]:
     with warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
         corpus = corpus_of(ChunkedTextDataLoaders.from_df(df, valid_pct=0, device="cpu", **options))
     target, true, groups = corpus.target, corpus.train.targets, corpus.groups.numbers
-    guess = target.constant_answers(true)
-    guessing = Scores(target, np.broadcast_to(guess, true.shape), true, groups)
-    if not guessing.has_enough:
-        return {"verdict": " ".join(verdict_on(guessing, None, is_by_folds=True))}
-
+    if not (so_far := Scores(target, true, true, groups)).has_enough:
+        return {"verdict": " ".join(verdict_on(so_far, is_by_folds=True))}
     likelihood = (Flags if target.has_threshold else Classes)(target, None, torch.from_numpy(true))
-    unseen, with_half = try_scorers(corpus, likelihood, SCORERS)
-    outputs = target.activate(unseen.scores)
-    known = {"thresholds": unseen.thresholds} if target.has_threshold else {}
-    given = ScoredRows.of(outputs, true, **known).given(lambda some: target.decode(some, 0.5))
+    rows, _, with_half = try_scorers(corpus.with_folds(corpus.all_folds), likelihood)
+    assert rows  # there are enough documents for folds
+    given = rows.given(lambda some: target.decode(some, 0.5))
     with np.errstate(invalid="ignore"):
-        trends = _trend(target, true, outputs, None if with_half is None else target.activate(with_half))
-    lines = _lines(target, given, true, guess).assign(trend=trends)
+        trends = _trend(target, true, rows.outputs, with_half)
+    lines = _lines(target, given, true).assign(trend=trends)
 
     scores = Scores(target, given, true, groups)
     low, high = scores.intervals(is_by_folds=True).T[str(target.metric)]
     return {
-        "verdict": " ".join(verdict_on(scores, guessing, is_by_folds=True)),
+        "verdict": " ".join(verdict_on(scores, is_by_folds=True)),
         "score": float(scores.summary()[str(target.metric)]),
         "interval": [float(low), float(high)],
         "questions": lines.astype(object).where(lines.notna(), None).to_dict("records"),

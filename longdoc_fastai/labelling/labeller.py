@@ -66,13 +66,18 @@ class Labeller:
         max_chars: int = MAX_CHARS,
     ) -> None:
         self.widget = import_extra("longdoc_fastai.labelling.widget", "widget").LabellerView()
-        self.asked, self.arch = read_questions(questions, answers), arch
+        self.asked, self.arch = (
+            read_questions(questions, answers),
+            Path(arch).absolute() if Path(arch).is_dir() else arch,
+        )
         if self.asked.are_numbers:
             raise ValueError("The widget offers answers to choose from. For numbers, use the workbook.")
         self.shelf = Shelf(source, text_col, allow_scans=allow_scans, max_chars=max_chars)
         self.book = AnswerBook(labels, self.shelf, self.asked, "text" if text_col is None else text_col)
         self.sitting = Sitting(self.book, only)
 
+        if summary := getattr(only, "attrs", {}).get("review"):
+            print(summary)  # it names the labels that are missed without a flag
         self._suggestions: Suggestions | None = None
         self._step, self._shown_key, self._has_news = 0, "", True
         self._refit, self._measure = (

@@ -62,9 +62,12 @@ class Shelf:
         keys = list(map(as_text, names)) if self.are_files else list(map(text_id, items))
         if self.are_files and len(set(keys)) < len(set(items)):
             raise ValueError("Two files have the same name in the index. Give each its own.")
+        items = (
+            items.map(lambda path: path.expanduser().absolute()) if self.are_files else items
+        )  # a notebook may chdir
         self.items, self.names = dict(zip(keys, items, strict=True)), dict(zip(keys, names, strict=True))
         self._by_name = dict(zip(map(as_text, names), keys, strict=True))
-        self._finder = FileFinder(Path(source).expanduser()) if isinstance(source, str | Path) else None
+        self._finder = FileFinder(Path(source).expanduser().absolute()) if isinstance(source, str | Path) else None
         self._open: dict[str, OpenDocument] = {}
         self.errors: dict[str, str] = {}
 

@@ -54,7 +54,9 @@ class Sitting:
         else:
             self.cells = cells_to_review(only, book)
             self.tick = f"again {text_key(repr(sorted(self.cells))).hex()[:6]}"
-        self._undone: list[tuple[int, CheckedAnswer | None]] = []  # The place of each change, and what was there
+        self._undone: list[
+            tuple[int, CheckedAnswer | None, Any]
+        ] = []  # A change's place, what was there, and its answer
         latest = next(reversed(book.cells), ("", ""))[0] if only is None else ""
         self.place = self._next_to_do(next((i for i, (key, _) in enumerate(self.cells) if key == latest), 0))
         if self.is_done:
@@ -97,11 +99,11 @@ class Sitting:
             keys[self.cells[place][0]] = None
         return list(keys)
 
-    def _write(self, answer: Any, marks: Sequence[str], tick: str) -> None:
+    def _write(self, answer: Any, marks: Sequence[str], tick: str, **condition: Any) -> None:
         cell = self.cells[self.place]
         earlier = self.book.cells.get(cell)
-        self.book.write(*cell, answer, tuple(marks), tick)
-        self._undone.append((self.place, earlier))
+        if self.book.write(*cell, answer, tuple(marks), tick, **condition):
+            self._undone.append((self.place, earlier, answer))
 
     def answer(self, answer: Any, marks: Sequence[str] = ()) -> None:
         self._write(answer, marks if self.book.asked.has_passage(answer) else (), self.tick)
@@ -109,8 +111,7 @@ class Sitting:
 
     def skip(self) -> None:
         "Leave this cell as it is, and go to the next."
-        if not self.given(self.cells[self.place]):
-            self._write(None, (), "skipped")
+        self._write(None, (), "skipped", over=None)
         self.place = self._first_readable(iter(range(self.place + 1, len(self.cells))), default=len(self.cells))
 
     def back(self) -> None:
@@ -119,9 +120,9 @@ class Sitting:
     def undo(self) -> None:
         "Take the last answer or skip back, and show its question."
         if self._undone:
-            place, earlier = self._undone[-1]
+            place, earlier, given = self._undone[-1]
             answer, marks, tick = (earlier.answer, earlier.marks, earlier.tick) if earlier else (None, (), "")
-            self.book.write(*self.cells[place], answer, marks, tick)
+            self.book.write(*self.cells[place], answer, marks, tick, over=given)
             self.place = self._undone.pop()[0]
 
     def return_to_skipped(self) -> None:

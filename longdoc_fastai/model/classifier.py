@@ -192,14 +192,9 @@ class ChunkedClassifier(nn.Module):
         "Whether all that makes the chunks' vectors is frozen."
         return not any(p.requires_grad for part in (self.encoder, self.chunk_pool) for p in part.parameters())
 
-    @contextmanager
-    def caching_vectors(self) -> Iterator[None]:
-        "Within this block the model behaves as with `cache_vectors`."
-        own, self.vector_cache = self.vector_cache, self.vector_cache or VectorCache()
-        try:
-            yield
-        finally:
-            self.vector_cache = own
+    def extra_repr(self) -> str:
+        scorers = self.blend.scorers if self.blend else {}
+        return "\n".join(f"(blend.{name}): {type(scorer).__name__}()" for name, scorer in scorers.items())
 
     def parameter_groups(self) -> list[list[nn.Parameter]]:
         "The embeddings, each layer of the encoder, and last all that is new."

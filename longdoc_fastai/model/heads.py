@@ -9,7 +9,6 @@ __all__ = ['HEADS', 'Head', 'MeanHead', 'MaxHead', 'AttentionHead', 'LabelAttent
 # %% ../../nbs/model/08_heads.ipynb #e4ceab01
 import math
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -33,11 +32,6 @@ class Head(nn.Module):
         "The parameter that shifts its scores, which `fine_tune` fits again at the end."
         return None
 
-    @property
-    def input_layers(self) -> list[Any]:
-        "The linear layers that read the vectors as they come, which the warm-up centres."
-        return []
-
     def start_for(self, n_chunks: float) -> None:
         "Start with scores near zero on a document of `n_chunks`."
 
@@ -56,10 +50,6 @@ class _PoolThenLinear(Head):
     @property
     def output_bias(self) -> Tensor:
         return self.out.bias
-
-    @property
-    def input_layers(self) -> list[Any]:
-        return [self.out]
 
 
 class MeanHead(_PoolThenLinear):
@@ -94,10 +84,6 @@ class AttentionHead(Head):
     def output_bias(self) -> Tensor:
         return self.out.bias
 
-    @property
-    def input_layers(self) -> list[Any]:
-        return [self.attend[0], self.out]
-
 
 class LabelAttentionHead(AttentionHead):
     "Learns how much each chunk counts for each label."
@@ -125,10 +111,6 @@ class LogSumExpHead(Head):
     def output_bias(self) -> Tensor:
         return self.score.get_parameter("2.bias")
 
-    @property
-    def input_layers(self) -> list[Any]:
-        return [self.score[0]]
-
     def start_for(self, n_chunks: float) -> None:
         self.output_bias.data -= math.log(n_chunks)  # or it would start sure of every label
 
@@ -147,10 +129,6 @@ class LabelMatchHead(LogSumExpHead):
     def chunk_scores(self, vectors: Tensor, mask: Tensor) -> Tensor:
         directions = _direction(vectors - (self.centre + masked_mean(vectors, mask)[:, None]) / 2)
         return self.score(2 * directions) + directions @ self.names.T
-
-    @property
-    def input_layers(self) -> list[Any]:
-        return []  # it centres the vectors itself
 
     @property
     def has_names(self) -> bool:
@@ -210,10 +188,6 @@ class TransformerHead(Head):
     @property
     def output_bias(self) -> Tensor:
         return self.pool.output_bias
-
-    @property
-    def input_layers(self) -> list[Any]:
-        return [self.project[0]]
 
     def _attend(self, states: Tensor, n_heads: int = 4) -> Tensor:
         queries, keys, values = (

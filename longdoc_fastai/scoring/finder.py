@@ -72,7 +72,7 @@ class Reader(NamedTuple):
 
 # %% ../../nbs/scoring/07_finder.ipynb #9d70b467
 WITHOUT_LABELS = np.array([4.5, 2.2, 0.4], np.float32)
-WITHOUT_MARKS = np.array([2.7, 1.5, 1.2], np.float32)
+WITHOUT_MARKS = np.array([2.13, 1.34, 1.57], np.float32)
 WITH_MARKS = np.array([2.7, 1.3, 2.1], np.float32)
 
 

@@ -31,14 +31,12 @@ class Scorer(ABC):
     def fit(
         cls, corpus: Corpus, likelihood: "Likelihood", shows_progress: bool
     ) -> tuple[Self | None, np.ndarray | None]:
-        "The scorer, unless it doesn't suit the target; and the `[documents, parts, outputs]` scores of the trials."
+        "The scorer, unless it doesn't suit the target; and the `[layers, rows, parts, outputs]` scores of the trials."
 
-    def fit_further(
-        self, corpus: Corpus, likelihood: "Likelihood", n_earlier: float, shows_progress: bool
-    ) -> tuple[Self, np.ndarray | None]:
-        "As `fit`, but keeping what it knows of `n_earlier` documents that are not at hand. This adds nothing."
-        scores = np.stack([self.scores(corpus.chunker.rows(document)) for document in corpus.train.documents])
-        return self, corpus.inner_folds.scores(lambda trial: scores[trial.scored])
+    @classmethod
+    def tokens_to_fit(cls, corpus: Corpus) -> float:
+        "What the time of its fit grows with."
+        return float(corpus.token_counts[corpus.inner_folds.rows].sum())
 
     @abstractmethod
     def scores(self, rows: np.ndarray) -> np.ndarray:
@@ -58,5 +56,5 @@ class Scorer(ABC):
         "The scorer that gave some of `arrays`, if one of this class did."
 
     def without_rare(self) -> Self | None:
-        "This scorer without any wording that fewer than five documents share, if something is left."
+        "This scorer without the rare wording that an earlier release has kept, if something is left."
         return self

@@ -17,7 +17,6 @@ from scipy.sparse import csr_array
 from ..corpus.documents import Corpus
 from ..corpus.folds import Trial
 from .finder import Reader, best_sentences, fit_finder, with_context
-from .ngrams import in_places
 from .scorer import Scorer
 from .stems import Pieces, Vocabulary, bucket_counts, pieces_of, sentences_of
 
@@ -90,10 +89,11 @@ class SentenceScorer(Scorer):
             return None, None
         return _Fit(corpus, likelihood).with_trials(shows_progress)  # type: ignore[return-value]
 
-    def fit_further(
-        self, corpus: Corpus, likelihood: "Likelihood", n_earlier: float, shows_progress: bool
-    ) -> tuple[Self, np.ndarray | None]:
-        return _Fit(corpus, likelihood, self, n_earlier).with_trials(shows_progress)  # type: ignore[return-value]
+    @classmethod
+    def tokens_to_fit(cls, corpus: Corpus) -> float:
+        from longdoc_fastai.scoring.sentence_fit import sentence_sample  # here, because it imports torch
+
+        return float(corpus.token_counts[sentence_sample(corpus)].sum())
 
     def arrays(self) -> dict[str, np.ndarray]:
         arrays = {"finder": self.finder, "searches": self.searches, "calibration": self.calibration}
@@ -117,19 +117,12 @@ class SentenceScorer(Scorer):
 
 # %% ../../nbs/scoring/09_sentences.ipynb #d10eac05
 class _Fit:
-    def __init__(
-        self, corpus: Corpus, likelihood: "Likelihood", earlier: SentenceScorer | None = None, n_earlier: float = 0
-    ) -> None:
+    def __init__(self, corpus: Corpus, likelihood: "Likelihood") -> None:
         from longdoc_fastai.scoring.sentence_fit import lesson_of, subjects_of  # here, because it imports torch
 
         self.corpus, self.likelihood, self.pieces = corpus, likelihood, pieces_of(corpus.chunker.tokenizer)
         self.subjects = subjects_of(corpus.target, corpus.descriptions)
-        self.lesson = lesson_of(corpus, self.pieces, self.subjects, earlier.vocabulary if earlier else None)
-        self.earlier, self.n_earlier, self.reader = earlier, n_earlier, None
-        if earlier:
-            buckets = earlier.vocabulary.buckets, self.lesson.vocabulary.buckets
-            self.lesson = self.lesson._replace(start=in_places(earlier.finder, *buckets))
-            self.reader = earlier.reader._replace(words=in_places(earlier.reader.words, *buckets))
+        self.lesson = lesson_of(corpus, self.pieces, self.subjects)
 
     def on(self, rows: np.ndarray) -> SentenceScorer:
         "The scorer that learns from these `rows` of the corpus."
@@ -140,24 +133,20 @@ class _Fit:
         taught = taught if len(taught) else np.zeros(1, int)
         examples, y = lesson.examples.some(taught), self.corpus.train.targets[lesson.rows[taught]]
         finder = fit_finder(examples, lesson.start, subjects.of_outputs)
-        share, earlier = len(taught) / (len(taught) + self.n_earlier), self.earlier
-        calibration = finder.calibration
-        if earlier:
-            calibration = earlier.calibration + share * examples.marked.any() * (calibration - earlier.calibration)
         return SentenceScorer(
             self.pieces,
             lesson.vocabulary,
             finder.weights.astype(np.float32),
             subjects.of_outputs.argmax(axis=1),
-            fit_reader(examples, finder, subjects, self.likelihood, y, self.reader, freedom=share),
-            calibration.astype(np.float32),
-            self.corpus.is_decided_by_passages or bool(earlier and earlier.finds_evidence),
+            fit_reader(examples, finder, subjects, self.likelihood, y),
+            finder.calibration.astype(np.float32),
+            self.corpus.is_decided_by_passages,
         )
 
     def _run(self, trial: Trial) -> np.ndarray:
-        scorer, lesson, scores = self.on(trial.taught), self.lesson, []
+        scorer, lesson, scores = self.on(trial.train_rows), self.lesson, []
         places = dict(zip(lesson.rows.tolist(), pairwise(lesson.examples.starts), strict=True))
-        for row in trial.scored.tolist():
+        for row in trial.test_rows.tolist():
             if row in places:
                 found = scorer._found(np.empty(0), lesson.examples.features[slice(*places[row])])
                 scores.append(scorer.reader.scores(found.scores, found.of_words)[None])

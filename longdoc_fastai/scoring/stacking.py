@@ -26,6 +26,7 @@ class PartScores(NamedTuple):
     y: Tensor
     folds: Tensor
     groups: Tensor
+    rows: Tensor  # Their positions
 
     def where(self, is_wanted: Any) -> "PartScores":
         return PartScores(*(part[is_wanted] for part in self))
@@ -66,8 +67,6 @@ class Stacker:
     likelihood: Likelihood
     priors: Sequence[float]
     trust: float = 1.0  # From 0 to 1: how far the bias may move
-    earlier: Mixes | None = None  # Of a model that goes on
-    share: float = 1.0  # How much of the way from those to go
     has_encoder: bool = True
 
     def _weights(self, rows: PartScores | None, prior: Tensor, shift: float) -> Tensor:
@@ -76,16 +75,11 @@ class Stacker:
         of_guess = 0.5 if len(self.likelihood.parts.unique()) >= 4 and self.likelihood.higher_is_better else 0
         return fit_weights(self.likelihood, rows.scores, rows.y, prior, shift * self.trust, of_guess, rows.groups)
 
-    def _mix(self, name: str, rows: PartScores | None, weights: Tensor) -> Mix:
-        earlier = (self.earlier or {}).get(name)
-        if rows is None:
-            return earlier or Mix(weights)
-        weights, threshold = earlier.weights.lerp(weights, self.share) if earlier else weights, None
-        if isinstance(self.likelihood, Flags):
-            threshold = fitted_threshold(weighed(rows.scores, weights).sigmoid(), rows.y)
-        if earlier and earlier.threshold is not None:
-            threshold = earlier.threshold + self.share * ((threshold or earlier.threshold) - earlier.threshold)
-        return Mix(weights, threshold)
+    def mix(self, rows: PartScores | None, weights: Tensor) -> Mix:
+        "`weights`, with the threshold that suits them on `rows`."
+        if rows is None or not isinstance(self.likelihood, Flags):
+            return Mix(weights)
+        return Mix(weights, fitted_threshold(weighed(rows.scores, weights).sigmoid(), rows.y))
 
     @property
     def _encoder_alone(self) -> Tensor:
@@ -93,9 +87,7 @@ class Stacker:
 
     def words(self, rows: PartScores | None) -> Mix:
         "The mix of the scorers without the encoder."
-        return self._mix(
-            "words", rows, self._weights(rows, constant_weights(self.likelihood, 0, *self.priors, 0), shift=1)
-        )
+        return self.mix(rows, self._weights(rows, constant_weights(self.likelihood, 0, *self.priors, 0), shift=1))
 
     def fit(self, rows: PartScores | None, words: Mix | None = None) -> Mixes:
         "All three. The blend starts between the encoder and the `words`, which by default are fitted to `rows` too."
@@ -103,15 +95,15 @@ class Stacker:
         if not self.has_encoder:
             return {"words": words, "blend": words}
         prior = 0.6 * words.weights + 0.4 * self._encoder_alone if self.priors else self._encoder_alone
-        blend = self._mix("blend", rows, self._weights(rows, prior, shift=0.5))
-        return {"encoder": self._mix("encoder", rows, self._encoder_alone), "words": words, "blend": blend}
+        blend = self.mix(rows, self._weights(rows, prior, shift=0.5))
+        return {"encoder": self.mix(rows, self._encoder_alone), "words": words, "blend": blend}
 
     def refit(self, rows: PartScores, earlier: Mixes) -> Mixes:
         "`earlier`, for an encoder that has been trained since."
-        blend = self._mix("blend", rows, self._weights(rows, earlier["blend"].weights, shift=0.25))
+        blend = self.mix(rows, self._weights(rows, earlier["blend"].weights, shift=0.25))
         if blend.threshold is None:
             blend = Mix(blend.weights, earlier["blend"].threshold)
-        return earlier | {"encoder": self._mix("encoder", rows, self._encoder_alone), "blend": blend}
+        return earlier | {"encoder": self.mix(rows, self._encoder_alone), "blend": blend}
 
 # %% ../../nbs/scoring/11_stacking.ipynb #4dd166e6
 def cross_fitted(rows: PartScores, fit: Callable[[PartScores], Mixes], most_folds: int = 5) -> dict[str, Mixed]:

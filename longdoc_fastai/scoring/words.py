@@ -7,10 +7,11 @@ __all__ = ['WordScorer']
 
 # %% ../../nbs/scoring/06_words.ipynb #af6cee7b
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Self
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Self
 
 from ..corpus.documents import Corpus
-from .ngrams import LinearModel, count_pairs, with_values
+from .ngrams import MOST_PASSAGE_TOKENS, LinearModel, count_pairs, places_of, with_values
 from .scorer import Scorer
 
 if TYPE_CHECKING:
@@ -19,8 +20,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..corpus.groups import LEAST_DOCUMENTS
 from longdoc_fastai.scoring.ngrams import (
-    LEAST_DOCUMENTS,
     damped,
     in_blocks,
     ngrams_of,
@@ -30,11 +31,11 @@ from longdoc_fastai.scoring.ngrams import (
 )
 
 # %% ../../nbs/scoring/06_words.ipynb #c9ad9953
-def _read(rows: np.ndarray, vocabulary: np.ndarray, passages: LinearModel) -> tuple[np.ndarray, np.ndarray]:
+def _read(rows: np.ndarray, places: np.ndarray, passages: LinearModel) -> tuple[np.ndarray, np.ndarray]:
     "The passage score of each chunk, and the count of each feature."
-    scores, counts = [], np.zeros(len(vocabulary), int)
+    scores, counts = [], np.zeros(len(passages.idf), int)
     for block in in_blocks(rows, len(passages.bias)):
-        ngrams, n_windows = ngrams_of(block).among(vocabulary), windows_in(block)
+        ngrams, n_windows = ngrams_of(block).among(places), windows_in(block)
         windows = passage_rows(ngrams, n_windows, passages.idf) @ passages.weights
         scores.append(np.logaddexp.reduceat(windows.astype(float), n_windows.cumsum() - n_windows))
         counts += np.bincount(ngrams.features, minlength=len(counts))
@@ -48,13 +49,13 @@ def _soft_maximum_without_each(chunks: np.ndarray) -> np.ndarray:
     return np.logaddexp(of_earlier, of_later)
 
 
-def _whole_without_each(rows: np.ndarray, counts: np.ndarray, vocabulary: np.ndarray, model: LinearModel) -> np.ndarray:
+def _whole_without_each(rows: np.ndarray, counts: np.ndarray, places: np.ndarray, model: LinearModel) -> np.ndarray:
     "Leaving a chunk out changes only the features that it has, so the product and the length are corrected for those."
     features, scores = damped(counts) * model.idf, []
     product, square = features.astype(np.float32) @ model.weights, features @ features
     for block in in_blocks(rows, len(model.bias)):
-        ngrams = ngrams_of(block).among(vocabulary)
-        own = count_pairs(ngrams.chunks, ngrams.features, (len(block), len(vocabulary)))
+        ngrams = ngrams_of(block).among(places)
+        own = count_pairs(ngrams.chunks, ngrams.features, (len(block), len(counts)))
         had = features[own.indices]
         left = damped(counts[own.indices] - own.data) * model.idf[own.indices]
         lost_square = with_values(own, had**2 - left**2).sum(axis=1, dtype=float)
@@ -81,14 +82,17 @@ class WordScorer(Scorer):
         vocabulary, (passages, whole), held_out = fit_words(corpus, likelihood, shows_progress)
         return cls(vocabulary, passages, whole, LEAST_DOCUMENTS), held_out
 
-    def fit_further(
-        self, corpus: Corpus, likelihood: "Likelihood", n_earlier: float, shows_progress: bool
-    ) -> tuple[Self, np.ndarray | None]:
-        from longdoc_fastai.scoring.word_fit import EarlierWords, fit_words
+    @classmethod
+    def tokens_to_fit(cls, corpus: Corpus) -> float:
+        n_tokens = super().tokens_to_fit(corpus)
+        return 0.85 * min(n_tokens, MOST_PASSAGE_TOKENS) + 0.15 * n_tokens  # the whole view is the cheaper by far
 
-        earlier = EarlierWords(self.vocabulary, [self.passages, self.whole], n_earlier)
-        vocabulary, (passages, whole), held_out = fit_words(corpus, likelihood, shows_progress, earlier)
-        return type(self)(vocabulary, passages, whole, LEAST_DOCUMENTS), held_out
+    @cached_property
+    def places(self) -> np.ndarray:
+        return places_of(self.vocabulary)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "places"}
 
     def arrays(self) -> dict[str, np.ndarray]:
         arrays = {"vocabulary": self.vocabulary, "least_documents": np.array([self.least_documents])}
@@ -117,11 +121,12 @@ class WordScorer(Scorer):
         return type(self)(self.vocabulary[kept], passages, whole, LEAST_DOCUMENTS) if kept.any() else None
 
     def scores(self, rows: np.ndarray) -> np.ndarray:
-        chunks, counts = _read(rows, self.vocabulary, self.passages)
-        whole = (whole_row(counts, self.whole.idf) @ self.whole.weights)[0] + self.whole.bias
+        chunks, counts = _read(rows, self.places, self.passages)
+        present = np.flatnonzero(counts)
+        whole = (whole_row(present, counts[present], self.whole.idf) @ self.whole.weights)[0] + self.whole.bias
         return np.stack([np.logaddexp.reduce(chunks), whole])
 
     def without_each(self, rows: np.ndarray) -> np.ndarray:
-        chunks, counts = _read(rows, self.vocabulary, self.passages)
-        whole = _whole_without_each(rows, counts, self.vocabulary, self.whole)
+        chunks, counts = _read(rows, self.places, self.passages)
+        whole = _whole_without_each(rows, counts, self.places, self.whole)
         return np.stack([_soft_maximum_without_each(chunks), whole], axis=1)

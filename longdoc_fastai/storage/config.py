@@ -24,11 +24,11 @@ from ..scoring.blend import Blend
 from .folder import MANIFEST, read_settings, unchecked_settings
 from .record import ValidationRecord
 from ..targets.kinds import Target, saved_target
-from ..text.html import strip_html
 from ..text.prompts import Prompt
+from ..text.web_pages import CLEANERS
 
 # %% ../../nbs/storage/02_config.ipynb #173a67bd
-ONNX_FORMAT = 1
+ONNX_FORMAT = 2
 Part = str | dict[str, str] | None
 
 
@@ -187,7 +187,7 @@ class StoredModel(Generic[C]):
     def chunking(self, opener: str, clean: Any = None, max_chars: int | None = None) -> dict[str, Any]:
         "The options of its chunker, with those that were given to `opener`."
         clean = self.own_part("clean", self.config.clean, clean, f"{opener}(folder, clean={{}})")
-        options = self.config.chunking | {"clean": strip_html if clean == "strip_html" else clean}
+        options = self.config.chunking | {"clean": CLEANERS[clean] if isinstance(clean, str) else clean}
         return options if max_chars is None else options | {"max_chars": max_chars}
 
     def getter(self, opener: str, get_x: Any) -> OwnGetter | None:

@@ -20,7 +20,7 @@ _PARTS = {
     "column": "data.block:ReadColumns",
     "labels": "learner.export_forms:label_reader_from",
     "language model": "learner.export_forms:language_model_from",
-    "learner's settings": "learner.saving:ExportingLearner.take_export_state",
+    "learner's settings": "learner.longdoc:LongDocLearner.take_export_state",
     "loader": "learner.export_forms:loader_from",
     "loss": "train.losses:TargetLoss",
     "metric of tokens": "learner.language_model:TokenMetric",
@@ -52,7 +52,8 @@ _PARTS = {
     "micro-F1": "targets.flags:micro_f1",
     "path": "storage.exports:home_path",
     "share of answers": "train.metrics:_share_of_answers",
-    "strip_html": "text.html:strip_html",
+    "strip_html": "text.web_pages:strip_tags",
+    "web page": "text.web_pages:strip_html",
 }
 _NAMES = {f"longdoc_fastai.{place}": name for name, place in _PARTS.items()}
 

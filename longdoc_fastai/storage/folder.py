@@ -23,10 +23,10 @@ from filelock import SoftFileLock
 from safetensors import SafetensorError
 
 from ..utils.errors import check_not_lfs_pointers
-from ..utils.whole_files import file_checksum, holding
+from ..utils.whole_files import check_unchanged, file_checksum, holding
 
 # %% ../../nbs/storage/01_folder.ipynb #566b368d
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 MANIFEST = "longdoc.json"
 
 
@@ -141,6 +141,7 @@ def write_folder(
         with _lock(folder):
             _finish(folder)
             check_destination(folder, set(files))
+            check_unchanged((folder / MANIFEST).resolve())
             writing.rename(folder / _COMPLETE)
             _finish(folder)
     finally:

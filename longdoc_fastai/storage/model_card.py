@@ -7,10 +7,9 @@ __all__ = ['card_text', 'write_card']
 
 # %% ../../nbs/storage/03_model_card.ipynb #6d6584e8
 import json
+from collections.abc import Mapping
 from importlib.resources import files
 from pathlib import Path
-
-import pandas as pd
 
 from .folder import is_hub_name
 from ..targets.kinds import Target
@@ -18,7 +17,7 @@ from ..utils.own_output import is_signed, signed
 from ..utils.whole_files import atomic_write
 
 # %% ../../nbs/storage/03_model_card.ipynb #56d5c114
-def card_text(arch: str, target: Target, scores: pd.Series | None, n_rows: int) -> str:
+def card_text(arch: str, target: Target, scores: Mapping[str, float], n_rows: int) -> str:
     "The card, with the `scores` on `n_rows` held-out rows; or none, if those are too few."
     from huggingface_hub import ModelCard, ModelCardData  # here, because it takes a while
 
@@ -30,7 +29,7 @@ def card_text(arch: str, target: Target, scores: pd.Series | None, n_rows: int) 
         template_str=(files("longdoc_fastai") / "templates/model_card.md").read_text(encoding="utf-8"),
         arch=arch,
         outputs=json.dumps(outputs, ensure_ascii=False, default=str),
-        scores={} if scores is None else scores.to_dict(),
+        scores=scores,
         n_rows=f"{n_rows:,}",
     )
     return str(card).encode(errors="backslashreplace").decode() + "\n"

@@ -6,8 +6,10 @@
 __all__ = ['ScoredRows', 'ValidationRecord']
 
 # %% ../../nbs/storage/00_record.ipynb #9f057f5f
+import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from hashlib import blake2b
 from typing import Any
 
 import numpy as np
@@ -59,13 +61,39 @@ class ScoredRows:
         "For a threshold that the user has set, and so no row has had a say in."
         return replace(self, thresholds=np.full_like(self.thresholds, np.nan))
 
-    def without_keys(self, most: int = 2000) -> "ScoredRows":
-        "At `most` so many, in an order that tells nothing."
-        rows = self[self.keys.argsort(kind="stable")[:most]]
-        return replace(rows, keys=np.zeros_like(rows.keys))
+    @property
+    def have_labels(self) -> np.ndarray:
+        is_known = ~np.isnan(self.targets) if self.targets.dtype.kind == "f" else self.targets >= 0
+        return np.any(is_known, axis=1)
+
+    def without_labels(self) -> "ScoredRows":
+        "Also in the order of their keys, since a table is often sorted by its labels."
+        rows = self[self.keys.argsort(kind="stable")]
+        unknown = np.full_like(rows.targets, np.nan if rows.targets.dtype.kind == "f" else -1)
+        return replace(rows, targets=unknown)
+
+    def with_labels(self, keys: np.ndarray, targets: np.ndarray) -> "ScoredRows":
+        "With the `targets` of those `keys` that are among its rows."
+        own, places = self.targets.copy(), dict(zip(keys.tolist(), range(len(keys)), strict=True))
+        for row, key in enumerate(self.keys.tolist()):
+            if key in places:
+                own[row] = targets[places[key]]
+        return replace(self, targets=own)
+
+    def signature(self, decode: Callable[[np.ndarray], np.ndarray]) -> str:
+        "Of their outputs and answers, in any order. It changes with the threshold, and with `fast`."
+        parts = (np.sort(part.astype(np.float32), axis=0).tobytes() for part in (self.outputs, self.given(decode)))
+        return blake2b(b"".join(parts), digest_size=8).hexdigest()
 
 # %% ../../nbs/storage/00_record.ipynb #851dd72f
-_FLAGS = ("training_is_current", "has_own_split", "may_be_unchecked", "has_chosen_nothing", "has_untrained_encoder")
+_FLAGS: tuple[str, ...] = (
+    "training_is_current",
+    "has_own_split",
+    "may_be_unchecked",
+    "has_chosen_nothing",
+    "has_untrained_encoder",
+)
+_FLAGS += ("may_share_groups",)
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,7 +108,6 @@ class ValidationRecord:
     answer_keys: np.ndarray | None = None  # With `n_answers`, the `KnownAnswers` of the blend
     n_answers: np.ndarray | None = None
     least_documents: np.ndarray | None = None  # That share each known pair. Without it they are two
-    guess: np.ndarray | None = None  # The answers that suit the training rows best, without reading any
     curve: np.ndarray | None = None  # `[points, 2]`: a number of training rows, and the score with so many
     training: ScoredRows | None = None
     training_is_current: bool = False
@@ -88,6 +115,8 @@ class ValidationRecord:
     may_be_unchecked: bool = False  # Whether a model gave the targets
     has_chosen_nothing: bool = False  # Whether it is sure that the validation rows had no say in their own scores
     has_untrained_encoder: bool = False
+    may_share_groups: bool = False  # Whether its rows may be of groups that the model had learnt before
+    conclusions: dict[str, Any] | None = None  # In place of the labels, by the `signature` of the `review_rows`
 
     @property
     def all_rows(self) -> ScoredRows:
@@ -107,16 +136,29 @@ class ValidationRecord:
         return 0.8 * float(np.quantile(self.familiarities, 0.02))
 
     def at_own_threshold(self) -> "ValidationRecord":
-        training = self.training and self.training.at_own_threshold()
-        return replace(self, validation=self.validation.at_own_threshold(), training=training)
+        return self._with_sides(ScoredRows.at_own_threshold)
+
+    def _with_sides(self, change: Callable[[ScoredRows], ScoredRows], **others: Any) -> "ValidationRecord":
+        training = self.training and change(self.training)
+        return replace(self, validation=change(self.validation), training=training, **others)
+
+    def without_labels(self, conclusions: dict[str, Any]) -> "ValidationRecord":
+        record = self._with_sides(ScoredRows.without_labels, conclusions=conclusions)
+        numbers = {group: i for i, group in enumerate(dict.fromkeys(record.all_rows.groups.tolist()))}  # not by table
+        return record._with_sides(
+            lambda rows: replace(rows, groups=np.array([numbers[group] for group in rows.groups.tolist()], int))
+        )
+
+    def with_labels(self, keys: np.ndarray, targets: np.ndarray) -> "ValidationRecord":
+        "A stored record, with the labels of a table. Once it has all of them, it needs its conclusions no more."
+        record = self._with_sides(lambda rows: rows.with_labels(keys, targets))
+        return replace(record, conclusions=None) if record.review_rows.have_labels.all() else record
 
     def without_keys(self) -> "ValidationRecord":
         "All that `review` needs. With a document's hash, whoever has the text could tell that it was used."
         needs_training = len(self.review_rows) > len(self.validation)
-        return replace(
-            self,
-            validation=self.validation.without_keys(),
-            training=self.training.without_keys() if self.training and needs_training else None,
+        return replace(self, training=self.training if needs_training else None)._with_sides(
+            lambda rows: replace(rows, keys=np.zeros_like(rows.keys)),
             training_keys=np.empty(0, np.int64),
             training_sketches=None,
             answer_keys=None,
@@ -126,6 +168,8 @@ class ValidationRecord:
         "All of it, by the names under which it is saved."
         arrays = {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
         arrays |= {name: np.array([vars(self)[name]]) for name in _FLAGS}
+        if self.conclusions is not None:
+            arrays["conclusions"] = np.array(bytearray(json.dumps(self.conclusions).encode()))
         for side, rows in {"validation": self.validation, "training": self.training}.items():
             if rows is not None:
                 arrays |= {f"{side}.{name}": array for name, array in vars(rows).items()}
@@ -133,7 +177,9 @@ class ValidationRecord:
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, Any]) -> "ValidationRecord":
-        values = {name: array for name, array in arrays.items() if "." not in name}
+        values = {name: array for name, array in arrays.items() if "." not in name and name != "guess"}
+        if "conclusions" in values:
+            values["conclusions"] = json.loads(values["conclusions"].tobytes())
         values |= {name: bool(np.any(values.get(name, False))) for name in _FLAGS}
         for side in ("validation", "training"):
             rows = {

@@ -194,7 +194,7 @@ class Target:
         "`[answers]`: the best that a model could say of the `true` ones without reading any document."
         return true.mean(axis=0)
 
-    # The next five are for labels. Their arrays are `[documents, answers]`, and `outputs` `[documents, outputs]`.
+    # The next six are for labels. Their arrays are `[documents, answers]`, and `outputs` `[documents, outputs]`.
     def confidences(self, outputs: np.ndarray, decoded: np.ndarray) -> np.ndarray:
         "The probability of each answer."
         raise NotImplementedError
@@ -203,8 +203,12 @@ class Target:
         "Whether each answer is right, and whether its truth is known."
         raise NotImplementedError
 
-    def are_withheld(self, answers: np.ndarray, true: np.ndarray) -> np.ndarray:
-        "Whether each of `answers` says that there is nothing to report. Some `true` ones show what is usual."
+    def usual_outputs(self, true: np.ndarray) -> list[int]:
+        "The answers that say that there is nothing to report, to judge by some `true` ones."
+        return []
+
+    def are_withheld(self, answers: np.ndarray, usual: Sequence[int]) -> np.ndarray:
+        "Whether each of `answers` is a no, or one of the `usual_outputs`."
         raise NotImplementedError
 
     def as_flags(self, answers: np.ndarray, is_known: np.ndarray) -> np.ndarray:
@@ -301,12 +305,15 @@ class _Classes(Target):
     def are_right(self, decoded: np.ndarray, true: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return decoded.reshape(true.shape) == true, true >= 0
 
-    def are_withheld(self, answers: np.ndarray, true: np.ndarray) -> np.ndarray:
+    def usual_outputs(self, true: np.ndarray) -> list[int]:
         counts, is_usual = np.bincount(true[true >= 0].astype(int), minlength=self.n_out), self.present_outputs == 0
         for group in self.groups:
             if not is_usual[group].any():  # without an absent answer, one that two thirds of the rows have
                 is_usual[group] = counts[group] > 2 / 3 * counts[group].sum()
-        return is_usual[answers.astype(int).reshape(len(answers), len(self.groups))]
+        return np.flatnonzero(is_usual).tolist()
+
+    def are_withheld(self, answers: np.ndarray, usual: Sequence[int]) -> np.ndarray:
+        return np.isin(answers.reshape(len(answers), len(self.groups)), usual)
 
     def as_flags(self, answers: np.ndarray, is_known: np.ndarray) -> np.ndarray:
         flags = np.zeros((len(answers), self.n_out), bool)
@@ -382,7 +389,7 @@ class _Flags(Target):
     def are_right(self, decoded: np.ndarray, true: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return decoded.reshape(true.shape) == (true > 0.5), true >= 0
 
-    def are_withheld(self, answers: np.ndarray, true: np.ndarray) -> np.ndarray:
+    def are_withheld(self, answers: np.ndarray, usual: Sequence[int]) -> np.ndarray:
         return answers.reshape(len(answers), self.n_out) < 0.5
 
     def as_flags(self, answers: np.ndarray, is_known: np.ndarray) -> np.ndarray:

@@ -27,7 +27,7 @@ from torch import Tensor, nn
 from ..data.target_blocks import target_of
 from ..targets.flags import as_rightly_absent, hide_unknown, micro_f1
 from ..targets.kinds import KINDS, Questions, Target
-from .step import RecoveringLearner
+from .encoder_learner import EncoderLearner
 
 # %% ../../nbs/train/03_metrics.ipynb #02e01c63
 _IGNORE_TRUE_NEGATIVES = {"f1_score", "fbeta_score", "precision_score", "recall_score", "jaccard_score"}
@@ -51,6 +51,8 @@ class AtThreshold(AccumMetric):
             return self.func(given, wanted)
         inner = copy(self.func)  # calling it would gather again, which only works inside the process group
         inner.preds, inner.targs = [given], [wanted]
+        if given.shape[1:] == (1,) and "labels" in inner.kwargs:  # scikit-learn takes one column for two classes
+            inner.kwargs = inner.kwargs | {"labels": [1]}
         return inner.value
 
     def _without_unknown(self, given: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
@@ -122,7 +124,7 @@ class ClassificationInterpretation(fastai.interpret.ClassificationInterpretation
 
     @property
     def _target(self) -> Target:
-        return target_of(self.learn.dls.train_ds) if isinstance(self.learn, RecoveringLearner) else Target()
+        return target_of(self.learn.dls.train_ds) if isinstance(self.learn, EncoderLearner) else Target()
 
     def print_classification_report(self) -> None:
         "Print scikit-learn's report on each label."
@@ -134,7 +136,10 @@ class ClassificationInterpretation(fastai.interpret.ClassificationInterpretation
         given, wanted = (
             (given[wanted >= 0], wanted[wanted >= 0]) if target.choices else as_rightly_absent(given, wanted)
         )
-        names = {"labels": range(target.n_out), "target_names": list(map(str, target.labels))}
+        names = {
+            "labels": range(target.n_out) if target.n_out > 1 else [1],
+            "target_names": list(map(str, target.labels)),
+        }
         print(classification_report(wanted.int().numpy(), given.int().numpy(), zero_division=0, **names))
 
     def confusion_matrix(self) -> Any:

@@ -7,12 +7,12 @@ __all__ = ['EncoderScorer']
 
 # %% ../../nbs/tune/00_encoder_scorer.ipynb #1c5f9a50
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -20,7 +20,7 @@ from ..distributed.ranks import Ranks
 from ..model.backend import TorchBackend
 from ..model.two_passes import encode_chunks
 from ..predict.pipeline import batches_of
-from ..text.chunks import Chunker, Document
+from ..text.chunks import Chunker, Document, pad_documents
 
 # %% ../../nbs/tune/00_encoder_scorer.ipynb #78b7c17b
 @dataclass(frozen=True)
@@ -31,31 +31,40 @@ class EncoderScorer:
     chunker: Chunker
     ranks: Ranks | None = None
 
-    def _map_vectors(self, documents: Sequence[Document], use: Callable[[Tensor, Tensor], Any]) -> list[Any]:
-        "`use(vectors, mask)` for each batch. A generator that was interrupted would leave gradients off."
-        cache = self.backend.model.vector_cache
-        with cache.filling() if cache and cache.vectors else nullcontext(), self.backend.running() as model:
-            batches = (torch.from_numpy(self.chunker.batch(some)) for some in batches_of(documents))
-            return [use(*model.attempt(partial(model.chunk_vectors, batch))) for batch in batches]
+    @property
+    def _share(self) -> slice:
+        return slice(self.ranks.rank, None, self.ranks.world) if self.ranks else slice(None)
+
+    def _joined(self, purpose: str, own: Tensor) -> Tensor:
+        "The rows of all ranks, in the order in which they were dealt."
+        shares = self.ranks.meet(purpose, own) if self.ranks else [own]
+        joined = own.new_empty(sum(map(len, shares)), own.shape[1])
+        for rank, theirs in enumerate(shares):
+            joined[rank :: len(shares)] = theirs
+        return joined
 
     def scores(self, documents: Sequence[Document]) -> Tensor:
-        "`[documents, outputs]`. The ranks share the work."
-        model = self.backend.model
-        rank, world = (self.ranks.rank, self.ranks.world) if self.ranks else (0, 1)
-        scores = torch.empty(len(documents), model.n_out)
-        batches = self._map_vectors(documents[rank::world], lambda vectors, mask: model.pool(vectors, mask).cpu())
-        own = torch.cat([scores[:0], *batches])
-        for other, theirs in enumerate(self.ranks.meet("score documents", own) if self.ranks else [own]):
-            scores[other::world] = theirs
-        return scores
+        "`[documents, outputs]`, by the model as it is: with its blend, if it has one."
+        found = [self.backend.scores(self.chunker.batch(some)) for some in batches_of(documents[self._share])]
+        own = np.concatenate([np.empty((0, self.backend.model.n_out), np.float32), *found])
+        return self._joined("score documents", torch.from_numpy(own))
 
-    def vectors(self, documents: Sequence[Document]) -> list[Tensor]:
-        "The `[chunks, width]` vectors of each document, on the host."
+    def rounds(self, n_chunks: np.ndarray) -> list[np.ndarray]:
+        "The positions of the documents in each round, given the length of each."
+        budget = self.backend.model.token_budget // self.chunker.chunk_len
+        size = max(self.ranks.meet("compare budgets", budget) if self.ranks else [budget])
+        numbers = n_chunks.cumsum() // (max(2 * size, 256) * (self.ranks.world if self.ranks else 1))
+        return np.split(np.arange(len(n_chunks)), np.flatnonzero(np.diff(numbers)) + 1)
 
-        def without_padding(vectors: Tensor, mask: Tensor) -> list[Tensor]:
-            return [one[is_real] for one, is_real in zip(vectors.cpu(), mask.cpu(), strict=True)]
-
-        return [one for batch in self._map_vectors(documents, without_padding) for one in batch]
+    def vectors(self, documents: Sequence[Document]) -> Tensor:
+        "`[chunks, width]`, of all `documents` in turn, on the host."
+        model, chunker = self.backend.model, self.chunker
+        chunks = pad_documents([row[None] for document in documents for row in chunker.rows(document)])[self._share, 0]
+        if not len(chunks):
+            return self._joined("encode documents", torch.empty(0, model.width))
+        with model.vector_cache.filling() if model.vector_cache else nullcontext():
+            (own,) = self.backend.vectors(np.ascontiguousarray(chunks)[None])
+        return self._joined("encode documents", torch.from_numpy(own))
 
     def first_vectors(self, documents: Sequence[Document]) -> Tensor:
         "The vector of each document's first chunk."

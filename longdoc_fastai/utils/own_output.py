@@ -61,11 +61,10 @@ def check_replaceable(path: Path, overwrite: bool = False) -> None:
 
 # %% ../../nbs/utils/04_own_output.ipynb #c8b4ce04
 @contextmanager
-def writing_table(path: Path, overwrite: bool = False) -> Iterator[BinaryIO]:
+def writing_table(path: Path) -> Iterator[BinaryIO]:
     "As `atomic_write`, for a file that a later run will know as ours."
     with atomic_write(path) as file:
         yield file
-        check_replaceable(path, overwrite)
     remove_partial_files(path, older_than_seconds=0)
     with atomic_write(_receipt(path)) as file:
         file.write(file_checksum(path).encode())

@@ -39,7 +39,7 @@ def _joined(parts: list[Evaluation], corpus: Corpus, notes: list[str]) -> Evalua
         rows=rows,
         given=np.concatenate([part.given for part in parts]),
         given_by_words=None if any(one is None for one in by_words) else np.concatenate(by_words),
-        guess=corpus.target.constant_answers(rows.targets),
+        may_share_groups=any(part.may_share_groups for part in parts),
         is_by_folds=True,
         notes=[*notes, *caveats(rows, record=None, has_history=True)],
     )

@@ -11,7 +11,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from fastai.callback.tracker import EarlyStoppingCallback, SaveModelCallback
 
 from ..corpus.documents import Corpus
@@ -61,7 +60,7 @@ class TrainingRun:
         of_earlier_release = best.with_name(f"{self.name}-best.pth")
         if checkpoint.exists() and of_earlier_release.exists() and not best.exists():
             shutil.copyfile(of_earlier_release, best)
-        watched = {"monitor": learn.target.metric, "comp": np.greater if learn.target.labels else np.less}
+        watched = {"monitor": learn.target.metric}
         saver = SaveModelCallback(fname=str(best.with_suffix("")), **watched)
         return [saver, EarlyStoppingCallback(patience=self.patience, **watched)] if self.patience else [saver]
 

@@ -36,7 +36,9 @@ from ..learner.factory import longdoc_learner
 from ..learner.longdoc import LongDocLearner
 from ..model.devices import MB, gpu_module, release_cache
 from ..model.encoders import quiet_transformers
+from ..model.vector_cache import checksum
 from ..text.chunks import PAD
+from .loading import load_longdoc
 
 # %% ../../nbs/workflows/06_selftest.ipynb #891559c8
 _WORDS = [f"w{number}" for number in range(95)]
@@ -112,6 +114,8 @@ class SelfTest:
             "fp16": partial(self.replay, torch.float16, 1e-2),
             "bf16": partial(self.replay, torch.bfloat16, 5e-2),
             "out of memory": self.recovery,
+            "checksums": self.checksums,
+            "a whole job": self.whole_job,
         }
 
     def _learner(self, lengths: list[int], budget: int, bs: int = 2, dropout: float = 0.0) -> Any:
@@ -177,6 +181,34 @@ class SelfTest:
         if learn.token_budget == 16_384:
             raise ValueError("memory never ran out")
         return f"token_budget fell from 16,384 to {learn.token_budget:,}; {_compare(found, expected, 1e-3)}"
+
+    def checksums(self) -> str:
+        "By these a model knows that its cached vectors and its figures are still its own."
+        model = self._learner([10, 10], budget=256).model
+        on_device, weights = checksum(list(model.parameters())), [weight.cpu() for weight in model.parameters()]
+        if on_device != checksum(weights) or on_device == checksum([weights[0].flip(0), *weights[1:]]):
+            raise ValueError("the weights have another checksum on the device than on the host")
+        return "equal on the host and the device"
+
+    def whole_job(self) -> str:
+        "What a user runs, in a user's order: the model reaches the device only when it is trained."
+        set_seed(0)
+        texts = [" ".join(random.choices(_WORDS[2:], k=200) + [_WORDS[i % 2]] * 40) for i in range(64)]
+        df = pd.DataFrame({"text": texts, "label": ["even", "odd"] * 32, "is_valid": [False] * 48 + [True] * 16})
+        dls = ChunkedTextDataLoaders.from_df(df, arch=self.arch, device=self.device, token_cache=False)
+        learn = longdoc_learner(dls, token_budget=512).to_fp16()
+        before = _flat(learn.model.encoder.parameters())
+        with learn.no_bar(), learn.no_logging(), TemporaryDirectory() as folder:
+            learn.fine_tune(1, keep_better=False)
+            accuracy, found = learn.evaluate().summary["accuracy"], learn.predict_df(texts[-4:]).p_odd
+            learn.save_pretrained(folder)
+            expected = load_longdoc(folder, device="cpu").predict_df(texts[-4:]).p_odd
+        if torch.equal(before, _flat(learn.model.encoder.parameters())):
+            raise ValueError("fine_tune did not change the encoder")
+        if not (learn.model.blend and accuracy > 0.9):
+            raise ValueError(f"fine_tune reached an accuracy of {accuracy:.2f}, where all could be right")
+        report = _compare(torch.tensor(found.tolist()), torch.tensor(expected.tolist()), 2e-2)
+        return f"accuracy {accuracy:.2f}; loaded on the CPU, {report}"
 
     def ranks(self) -> str:
         "The launcher's ranks against one process, with a last batch of one document."
