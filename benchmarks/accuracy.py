@@ -18,12 +18,11 @@ from reviewing import evidence_found, review_figures
 from rivals import ABSENT, per_chunk, rival_score, score, whole_document
 
 from longdoc_fastai import ChunkedTextDataLoaders, LongDocLearner, ResumeCallback, longdoc_learner, set_seed
-from longdoc_fastai.data.target_blocks import target_of
 from longdoc_fastai.demo import load_addresses
 from longdoc_fastai.model.classifier import ChunkedClassifier
 from longdoc_fastai.model.vector_cache import chunk_key
-from longdoc_fastai.targets.flags import best_threshold
-from longdoc_fastai.targets.likelihood import calibration_error
+from longdoc_fastai.scoring.flags import best_threshold
+from longdoc_fastai.scoring.likelihood import calibration_error
 from longdoc_fastai.text.chunks import Chunker, Sections
 from longdoc_fastai.train.metrics import usual_metrics
 
@@ -86,7 +85,7 @@ def learner_for(folder: Path, df: pd.DataFrame, recipe: Recipe, **data: Any) -> 
     elif isinstance(known.label.iloc[0], list):
         data["vocab"] = sorted(set(df.label.explode().dropna()))
     dls = ChunkedTextDataLoaders.from_df(known, valid_col="split", arch=recipe.arch, **recipe.data | data)
-    return longdoc_learner(dls, metrics=usual_metrics(target_of(dls.train_ds).kind), **options)
+    return longdoc_learner(dls, metrics=usual_metrics(dls.corpus.target.kind), **options)
 
 
 _TOKENS: dict[Any, Any] = {}

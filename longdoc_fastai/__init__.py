@@ -25,7 +25,7 @@ _LIGHT_NAMES = {
 _OWN_NAMES = {
     "model.classifier": ("ChunkedClassifier",),
     "data.block": ("ChunkedTextBlock",),
-    "data.dataloaders": ("ChunkedTextDataLoaders",),
+    "data.loaders": ("ChunkedTextDataLoaders",),
     "distributed.equalize": ("EqualizeBatches",),
     "train.resume": ("ResumeCallback",),
     "train.metrics": ("MicroF1", "ClassificationInterpretation"),

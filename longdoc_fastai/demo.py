@@ -5,12 +5,12 @@
 # %% auto #0
 __all__ = ['TINY_BERT', 'load_addresses', 'train', 'run_demo']
 
-# %% ../nbs/01_demo.ipynb #a1799382
+# %% ../nbs/01_demo.ipynb #c4bac06d
 import pandas as pd
 from fastai.metrics import accuracy
 from fastai.torch_core import set_seed
 
-from .data.dataloaders import ChunkedTextDataLoaders
+from .data.loaders import ChunkedTextDataLoaders
 from .learner.factory import longdoc_learner
 from .learner.longdoc import LongDocLearner
 

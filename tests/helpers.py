@@ -152,3 +152,7 @@ class CpuMixedPrecision(MixedPrecision):
         dtype = torch.float16 if self.amp_mode == AMPMode.FP16 else torch.bfloat16
         self.autocast, self.scales = torch.autocast(self.dls.device.type, dtype), []
         self.learn.scaler = torch.amp.GradScaler(self.dls.device.type, **self.kwargs)
+
+
+def all_rows(dls):
+    return pd.concat([dls.train_ds.items, dls.valid_ds.items])

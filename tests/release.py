@@ -55,7 +55,7 @@ def answers(learn, texts=TEXTS):
     """What `predict`, `predict_df` and `explain` say, with the types that `predict` gives."""
     found = [learn.predict(text, with_input=True) for text in texts]
     return {
-        "types": [type(part).__name__ for part in found[0]],
+        "types": [type(part).__name__.removesuffix("OfRow") for part in found[0]],
         "texts": [str(text) for text, *_ in found],
         "outputs": [outputs.tolist() for *_, outputs in found],
         "table": learn.predict_df(texts).to_dict("list"),

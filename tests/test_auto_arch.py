@@ -98,8 +98,7 @@ def test_an_encoder_that_cannot_be_had_is_passed_over(table):
 def test_the_language_decides_the_table(table):
     english = DF.assign(text=DF.text + " and the court", is_valid=False)
     for df, expected in ((english, table[:1]), (english.assign(text=DF.text), table)):
-        read = lambda arch, df=df: make_dls("google/bert_uncased_L-2_H-128_A-2", df)  # noqa: E731
-        assert candidates.read_for_its_language(read, lambda dls: dls)[1] == expected
+        assert candidates.candidates_for(df.text) == expected
 
 
 def test_a_killed_run_keeps_its_encoder(table, monkeypatch):

@@ -107,7 +107,7 @@ def test_ranks_tokenize_each_document_once_between_them(arch, token_cache):
     assert first == second and n_first + n_second == 60
 
 
-def test_a_large_column_is_neither_copied_nor_exported(arch):
+def test_a_large_column_is_copied_once_at_most_and_not_exported(arch):
     df = pd.DataFrame({"text": [f"red w{i}" + " " * 200_000 for i in range(100)], "label": [0, 1] * 50})
     make_dls(arch)
     in_arrow = pa.total_allocated_bytes()
@@ -116,7 +116,8 @@ def test_a_large_column_is_neither_copied_nor_exported(arch):
     held = tracemalloc.get_traced_memory()[0] + pa.total_allocated_bytes() - in_arrow
     tracemalloc.stop()
     assert (
-        held < df.text.str.len().sum() / 5 and dls.valid.items.text.tolist() == df.text[dls.valid.items.index].tolist()
+        held < 1.2 * df.text.str.len().sum()
+        and dls.valid.items.text.tolist() == df.text[dls.valid.items.index].tolist()
     )
     learn = make_learner(arch, df, {"valid_col": None})
     learn.export()

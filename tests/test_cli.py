@@ -195,7 +195,9 @@ def test_plan_and_explain(arch, model):
     Path("one.txt").write_text(text := words(30) + " red red red")
     result = longdoc("explain", model, "one.txt", "--label", "red", "--out", "page.html")
     explanation = load_longdoc(model).explain(text, "red")
-    assert result.stdout.strip() == repr(explanation) and explanation._repr_html_() in Path("page.html").read_text()
+    page = Path("page.html").read_text()
+    assert result.stdout.strip() == repr(explanation) and explanation._repr_html_().split("Model:")[0] in page
+    assert f"Model: {model.name}" in page and "Data: one.txt" in page
 
 
 @pytest.mark.parametrize(

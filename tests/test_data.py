@@ -140,7 +140,7 @@ REFUSED = {
     "all validation": (make_df().assign(is_valid=True), {}, "no training rows: column 'is_valid'"),
     "empty": (make_df().iloc[:0], {}, "no training rows"),
     "valid_pct": (make_df(), {"valid_col": None, "valid_pct": 1}, "valid_pct"),
-    "valid word": (changed("is_valid", 3, "maybe"), {}, "row 3: 'maybe'.*Use"),
+    "valid word": (changed("is_valid", 3, "maybe"), {}, "row 3 of column 'is_valid': 'maybe'.*Use"),
     "chunk_len": (make_df(), {"chunk_len": 513}, "beyond the 512 tokens.*chunk_len=512"),
     "no room": (make_df(), {"chunk_len": 2}, "chunk_len must be .* at least 3"),
     "overlap": (make_df(), {"overlap": 14}, "overlap=14 leaves no progress.*below 14"),

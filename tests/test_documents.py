@@ -148,7 +148,7 @@ def test_names_match_as_people_write_them(arch):
 def test_rows_without_a_file_are_listed_and_no_name_leads_out(arch):
     Path("in").mkdir()
     for name in ("secret.txt", "in/a.txt", "in/a.md", "in/b.txt", "in/bad.pdf"):
-        Path(name).write_text("red")
+        Path(name).write_text(f"red {'w1' * ('b' in name)}")
     Path("in/link.txt").symlink_to("../secret.txt")
     faults = {"a": "ambiguous", "gone": "no file", "../secret.txt": "leads out", "..\\secret": "leads out"}
     faults |= {str(Path("secret.txt").absolute()): "leads out", "link": "leads out", "": "missing", "bad": "damaged"}

@@ -78,7 +78,7 @@ def test_the_limit_is_real(small_encoder, family):
     assert length_limit(load_config(arch)) == limit
     with pytest.raises(ValueError, match=f"beyond the {limit} tokens"):
         ChunkedTextBlock(arch, chunk_len=limit + 1)
-    df = make_df(2, 1).assign(text=[words(limit + 100), "red", "red"])
+    df = make_df(2, 1).assign(text=[words(limit + 100), "green", "red"])
     learn = make_learner(arch, df, {"chunk_len": limit}, token_budget=limit)
     calls = record_encoder_calls(learn.model)
     learn.fit(1)

@@ -17,13 +17,13 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from longdoc_fastai import ChunkedTextDataLoaders, Sections, longdoc_learner, strip_html
+from longdoc_fastai.corpus.kinds import Numbers, OneLabel
 from longdoc_fastai.model.backend import TorchBackend
 from longdoc_fastai.model.classifier import ChunkedClassifier
 from longdoc_fastai.model.encoders import load_encoder
 from longdoc_fastai.model.heads import HEADS
 from longdoc_fastai.predict.effects import ChunkEffects, all_effects
 from longdoc_fastai.predict.pipeline import DocumentPipeline
-from longdoc_fastai.targets.kinds import Numbers, OneLabel
 from longdoc_fastai.text.unread import how_read, is_unread
 
 ROOM = 14  # the words in a chunk of `make_learner`

@@ -12,7 +12,6 @@ from test_cli import longdoc
 
 from longdoc_fastai import load_longdoc
 from longdoc_fastai.corpus.groups import find_groups
-from longdoc_fastai.data.as_corpus import corpus_of
 from longdoc_fastai.text.keys import as_keys, text_key
 from longdoc_fastai.text.sketches import sketch_of
 
@@ -27,7 +26,7 @@ def edited(text, n_edits, seed):
     return " ".join(pieces)
 
 
-def groups_of(texts, names=None):
+def groups_of(texts, names=()):
     return find_groups(as_keys(map(text_key, texts)), np.stack(list(map(sketch_of, texts))), names).numbers
 
 
@@ -70,7 +69,7 @@ def test_named_groups_stay_whole(arch, options):
     dls = make_dls(arch, DF, valid_col=None, group_col="author", **options)
     train, valid = sides(dls, "author")
     assert train and valid and train.isdisjoint(valid)
-    corpus = corpus_of(dls)
+    corpus = dls.corpus
     authors = pd.concat([dls.train.items, dls.valid.items]).author.to_numpy()
     for folds in (corpus.folds(4), corpus.inner_folds.of_row):
         assert (pd.Series(folds).groupby(authors[: len(folds)]).nunique() == 1).all() and len(set(folds)) > 3
@@ -83,7 +82,7 @@ def test_a_splitter_of_fastais_is_obeyed_and_a_split_that_parts_a_named_group_is
     marked = DF.assign(late=DF.index >= 50)
     assert len(make_dls(arch, marked, valid_col=None, splitter=ColSplitter("late")).valid_ds) == 10
     with pytest.warns(UserWarning, match="2 of 10 validation texts are in one group with .* rows 50.* 51"):
-        assert corpus_of(make_dls(arch, marked, valid_col="late", group_col="author")).checked.names[0] == 52
+        assert make_dls(arch, marked, valid_col="late", group_col="author").corpus.checked.names[0] == 52
     with pytest.raises(ValueError, match="Did you mean 'author'"):
         make_dls(arch, DF, valid_col=None, group_col="auther")
     with pytest.raises(ValueError, match="Give one of them"):
@@ -100,7 +99,7 @@ def test_near_copies_across_the_users_split_are_not_scored(arch):
     assert load_longdoc("model").evaluate(df[45:]).documents == list(range(45, 60))
     with warnings.catch_warnings(action="error"):
         dls = make_dls(arch, df, group_col=False)
-    assert len(corpus_of(dls).checked) == 21
+    assert len(dls.corpus.checked) == 21
 
 
 def test_the_command_line_and_a_saved_model_know_the_groups(arch):

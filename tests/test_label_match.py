@@ -76,7 +76,7 @@ def test_clean_is_not_applied_to_the_names(arch):
 
 
 def test_the_sample_holds_no_whole_documents(arch):
-    learn = tagger(arch, TAGGED[9:13].assign(text=words(100_000)))
+    learn = tagger(arch, TAGGED[9:13].assign(text=[words(100_000, i) for i in range(4)]))
     tracemalloc.start()
     learn.read_label_names()
     peak = tracemalloc.get_traced_memory()[1]
@@ -85,6 +85,6 @@ def test_the_sample_holds_no_whole_documents(arch):
 
 
 def test_documents_that_are_all_alike_give_finite_steps(arch):
-    learn = tagger(arch, TAGGED.assign(text="w1"), max_grad_norm=None)
+    learn = tagger(arch, TAGGED.assign(text=["w1" + " " * i for i in range(len(TAGGED))]), max_grad_norm=None)
     learn.fit(2)
     assert np.isfinite(learn.validate()[0])

@@ -69,7 +69,7 @@ def test_back_skip_and_undo_and_a_restart_after_each(arch):
 def test_skipped_questions_come_again_at_the_end():
     labeller = Labeller(["w1 red w2"], QUESTIONS)
     click(labeller, "skip"), answer_truly(labeller, 2)
-    assert labeller.widget.question["is_done"] and labeller.widget.question["n_skipped"] == 1
+    assert labeller.widget.question["is_done"] and labeller.widget.question["n_open"] == 1
     click(labeller, "skipped")
     assert place(labeller) == place(Labeller(["w1 red w2"], QUESTIONS)) == ("0", "red")
 
@@ -116,7 +116,7 @@ def test_another_file_of_the_same_name_gets_no_answer():
     write_documents(1)
     answer_truly(Labeller("in", QUESTIONS), 3)
     Path("in/000.txt").write_text("w7")
-    with pytest.warns(UserWarning, match="gone or changed"):
+    with pytest.warns(UserWarning, match="have changed since"):
         assert place(Labeller("in", QUESTIONS)) == ("000.txt", "red")
 
 
@@ -139,7 +139,8 @@ def test_one_label_and_several_labels(arch):
     )
 
     answer_truly(several := Labeller(df, QUESTIONS, "several.csv", answers=["yes", "no"], arch=arch), 4, no="no")
-    assert several.learner().target.kind == "flags" and (several.book.table()[0][CUES] == -1).sum().sum() == 2
+    corpus = several.learner().corpus
+    assert corpus.target.kind == "flags" and (corpus.train.targets == -1).sum() == 2
 
 
 def test_it_goes_through_doubtful_labels_and_flagged_answers(arch):
@@ -151,7 +152,7 @@ def test_it_goes_through_doubtful_labels_and_flagged_answers(arch):
         assert place(labeller) == place(Labeller(df, QUESTIONS, only=doubts, **options)) == (str(name), row.label)
         assert labeller.widget.question["given"] == int(not row.is_labelled)
         click(labeller, "answer", "no" if row.is_labelled else "yes")
-    table = labeller.book.table()[0]
+    table = Labeller(df, QUESTIONS, arch=arch, **options).dataloaders().train_ds.items
     assert labeller.widget.question["is_done"] and len(table) == df.text.nunique()
     assert all(table.loc[name, row.label] != row.is_labelled for name, row in doubts.iterrows())
 
@@ -160,6 +161,29 @@ def test_it_goes_through_doubtful_labels_and_flagged_answers(arch):
     flags = learn.predict_df(df.text[:30], review=0.96)
     expected = [label for labels in flags.labels_to_review for label in labels]
     assert [name for _, name in Labeller(df, QUESTIONS, "more.csv", only=flags).sitting.cells] == expected != []
+
+
+def test_only_takes_a_name_or_a_mask_and_goes_through_a_list_again():
+    df = noisy_df(6)[["text"]].set_axis(list("abcdef"))
+    for only in ("b", ["b"], df.index == "b", pd.Series(df.index == "b", df.index)):
+        labeller = Labeller(df, QUESTIONS, only=only)
+        assert place(labeller) == ("b", "red") and labeller.widget.question["n_open"] == 3
+        answer_truly(labeller, 1), click(labeller, "skip"), answer_truly(labeller, 1)
+        assert labeller.widget.question["is_done"] and labeller.widget.question["n_open"] == 1
+        click(labeller, "skipped")
+        assert place(labeller) == ("b", "green")
+        answer_truly(labeller, 1)
+    with pytest.raises(ValueError, match="Several documents have the name 'a'"):
+        Labeller(df.set_axis(list("aabbcc")), QUESTIONS, "other.csv", only=["a"])
+
+
+def test_a_skip_on_the_last_question_goes_to_those_that_are_open():
+    write_documents(2)
+    first = Labeller("in", QUESTIONS)
+    opening = place(first)
+    first.sitting.place = 5
+    click(first, "skip")
+    assert place(first) == opening
 
 
 def test_the_workbook_shows_the_widgets_answers(arch):

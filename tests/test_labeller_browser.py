@@ -63,12 +63,13 @@ def run_the_cell(page, restart=False):
     page.wait_for_selector(".ld-labeller")
 
 
-def select(page, words):
-    """With the mouse."""
+def select(page, words, ends_outside=False):
+    """With the mouse. Of words that the document has twice, the last."""
     find = """words => {
         const walker = document.createTreeWalker(document.querySelector('.ld-text'), NodeFilter.SHOW_TEXT);
-        while (!walker.nextNode().data.includes(words));
-        const node = walker.currentNode, start = node.data.indexOf(words), range = new Range();
+        let node;
+        while (walker.nextNode()) if (walker.currentNode.data.includes(words)) node = walker.currentNode;
+        const start = node.data.lastIndexOf(words), range = new Range();
         range.setStart(node, start), range.setEnd(node, start + words.length);
         return range.getBoundingClientRect().toJSON();
     }"""
@@ -76,11 +77,40 @@ def select(page, words):
     page.mouse.move(box["left"] + 1, box["y"] + box["height"] / 2)
     page.mouse.down()
     page.mouse.move(box["right"] - 1, box["y"] + box["height"] / 2, steps=3)
+    if ends_outside:
+        pane = page.locator(".ld-text").bounding_box()
+        page.mouse.move(pane["x"] + pane["width"] + 12, box["y"] + box["height"] / 2, steps=3)
     page.mouse.up()
 
 
 def last_row():
     return pd.read_csv("labels.csv", keep_default_na=False).iloc[-1][["question", "answer", "mark"]].tolist()
+
+
+def check_mouse_and_keys(page):
+    """From the first of a document's two questions."""
+    title, n_rows = page.locator(".ld-labeller h3"), len(pd.read_csv("labels.csv"))
+    # The second click of a slow double click comes when the next question is already there.
+    box = page.locator(".ld-answer >> text=yes").bounding_box()
+    page.mouse.click(box["x"] + 5, box["y"] + 5)
+    expect(title).to_have_text("<b>pets</b>")
+    page.mouse.down(click_count=2), page.mouse.up(click_count=2)
+
+    select(page, "parrot is", ends_outside=True)
+    page.keyboard.press("ArrowDown")
+    expect(page.locator(".ld-selection span")).to_have_text("parrot is welcome.")
+    assert len(pd.read_csv("labels.csv")) == n_rows + 1
+    page.click(".ld-selection >> text=Remove")
+    select(page, "shall")
+    mark = page.inner_text(".ld-selection span")
+    assert " ".join(TEXT.split()).count(mark) == 1 and "shall" in mark
+
+    # All three keys are pressed before the first is saved.
+    press = "keys => keys.forEach(key => document.activeElement.dispatchEvent(new KeyboardEvent('keydown', {key})))"
+    page.evaluate(press, ["ArrowLeft", "2", "3"])
+    expect(title).to_have_text("That was the last question.")
+    rows = pd.read_csv("labels.csv")[["question", "answer"]].to_numpy().tolist()
+    assert rows[n_rows:] == [["rent", "yes"], ["rent", "no"], ["<b>pets</b>", "not mentioned"]]
 
 
 def test_label_select_undo_restart_and_go_on(page):
@@ -117,6 +147,8 @@ def test_label_select_undo_restart_and_go_on(page):
     page.keyboard.press("3")
     expect(title).to_have_text("rent")
     assert last_row() == ["<b>pets</b>", "not mentioned", ""] and page.locator(".jp-Cell").count() == 1
+
+    check_mouse_and_keys(page)
 
     ink = title.evaluate("title => getComputedStyle(title).color")
     page.evaluate("jupyterapp.commands.execute('apputils:change-theme', {theme: 'JupyterLab Dark'})")

@@ -123,7 +123,7 @@ def test_the_heads_own_rate_never_reaches_the_encoder(arch):
 
 def test_the_soft_maximum_starts_undecided_and_its_decay_stays_in_the_first_phase(arch):
     learn = make_quick_learner(
-        arch, make_df(4, 2).assign(text=words(700), label=["a;b", "b"] * 3), {"label_delim": ";"}
+        arch, make_df(4, 2).assign(text=[words(700, i) for i in range(6)], label=["a;b", "b"] * 3), {"label_delim": ";"}
     )
     assert 0.3 < learn.predict_df(words(700)).p_a.item() < 0.7
     learn.fine_tune(0)

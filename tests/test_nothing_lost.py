@@ -110,7 +110,7 @@ def interrupt():
 
 @pytest.mark.parametrize("suffix", ["csv", "xlsx"])
 def test_after_ctrl_c_the_same_command_goes_on(model, n_read, suffix):
-    options = ["predict", model, "new.csv", "--evidence", "--review", 0.8, "--out"]
+    options = ["predict", model, "new.csv", "--top", 1, "--review", 0.8, "--out"]
     n_read.stop = interrupt
     assert "64 answer(s) are kept" in longdoc(*options, f"out.{suffix}", fails=True).stderr
     longdoc(*options, f"out.{suffix}")

@@ -66,7 +66,7 @@ def test_training_names_a_few_such_rows_and_refuses_a_table_of_them():
     with pytest.warns(UserWarning, match="rows 0, 1 is empty"):
         make_dls(TINY_BERT, df.assign(text=["", " ", *df.text[2:]]))
     with pytest.raises(ValueError, match="mostly unknown to the tokenizer"):
-        make_dls(TINY_BERT, df.assign(text=THAI))
+        make_dls(TINY_BERT, df.assign(text=THAI + " " + df.label))
     with pytest.raises(ValueError, match="row 0: The document is empty"):
         LongDocClassifier(TINY_BERT, epochs=0).fit(["", *df.text[1:]], df.label)
 

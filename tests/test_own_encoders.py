@@ -154,7 +154,7 @@ def test_an_encoder_given_to_the_learner(arch, small_encoder):
 
 def test_two_inputs_are_refused_with_the_remedy(arch):
     blocks, text = (ChunkedTextBlock(arch), ChunkedTextBlock(arch), CategoryBlock), ColReader("text")
-    with pytest.raises(ValueError, match="n_inp=2.*Sections"):
+    with pytest.raises(ValueError, match="n_inp=2.*Join"):
         longdoc_learner(DataBlock(blocks, get_x=[text, text], get_y=ColReader("label")).dataloaders(make_df()))
 
 

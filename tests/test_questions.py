@@ -24,7 +24,6 @@ from longdoc_fastai import (
     strip_html,
 )
 from longdoc_fastai.cli.app import main
-from longdoc_fastai.data.marked_rows import marks_of
 from longdoc_fastai.model.heads import HEADS
 
 ASKED = {"label_col": ["label", "law", "term"], "absent": "not mentioned"}
@@ -79,7 +78,7 @@ def test_a_file_gives_the_targets_and_marks_of_its_table(arch, name):
     writers.get(name[2:], lambda name: df.to_json(name, orient="records", lines=True))(name)
     options = {"label_col": ASKED["label_col"], "evidence_col": "marks", "valid_col": "is_valid"}
     found, expected = ChunkedTextDataLoaders.from_csv(name, arch=arch, **options), make_dls(arch, df, **options)
-    assert targets(found) == targets(expected) and marks_of(found.train_ds) == marks_of(expected.train_ds) != []
+    assert targets(found) == targets(expected) and found.corpus.train.marks == expected.corpus.train.marks != []
 
 
 def test_yes_and_no_are_flags_unless_they_are_called_classes(arch):
@@ -147,7 +146,7 @@ def test_offsets_and_quotations_find_the_same_tokens_and_the_rest_is_reported(ar
     )
     with pytest.warns(UserWarning) as caught:
         dls = make_dls(arch, df, evidence_col="marks", clean=strip_html)
-    assert marks_of(dls.train_ds) == [[(1, 2, 4)]] * 4 + [[], []] and list(df)[-1] == "is_valid"
+    assert dls.corpus.train.marks == [[(1, 2, 4)]] * 4 + [[], []] and list(df)[-1] == "is_valid"
     messages = "\n".join(str(one.message) for one in caught)
     assert "not found in their text, and are left out: row 2. The first is 'w9 w9'" in messages
     assert "their row lacks, and are left out: row 4" in messages

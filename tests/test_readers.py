@@ -4,6 +4,8 @@ import csv
 import gzip
 import io
 import json
+import subprocess
+from functools import partial
 from pathlib import Path
 
 import datasets
@@ -62,6 +64,14 @@ def excel(path):
         typed.rename(columns=str.upper).to_excel(book, sheet_name="data", startrow=3, startcol=1)
 
 
+def converted(kind, path):
+    excel("book.xlsx")
+    profile = f"-env:UserInstallation={Path('profile').absolute().as_uri()}"
+    subprocess.run(
+        ["soffice", profile, "--headless", "--convert-to", kind, "book.xlsx"], check=True, capture_output=True
+    )
+
+
 VARIANTS = {
     "clean.csv": csv_text().encode(),
     "bom.csv": csv_text().encode("utf-8-sig"),
@@ -86,6 +96,8 @@ VARIANTS = {
     "columns.json": SAMPLE.to_json,
     "table.parquet": lambda path: SAMPLE.replace("", None).to_parquet(path, index=True),
     "book.xlsx": excel,
+    "book.ods": partial(converted, "ods"),
+    "book.xls": partial(converted, "xls"),
     "dataset": lambda path: datasets.Dataset.from_pandas(SAMPLE).save_to_disk(path),
 }
 
@@ -97,12 +109,15 @@ def write(name, what):
 
 @pytest.mark.parametrize("name", VARIANTS)
 def test_every_variant_reads_as_the_clean_table(arch, name):
-    assert content(from_file(arch, write(name, VARIANTS[name]))) == content(from_df(arch, SAMPLE))
+    clean = (
+        SAMPLE.assign(text=SAMPLE.text.str.replace("\t", "")) if name == "book.ods" else SAMPLE
+    )  # as LibreOffice does
+    assert content(from_file(arch, write(name, VARIANTS[name]))) == content(from_df(arch, clean))
 
 
 BROKEN = {
     "merged.tsv": (b'text\tlabel\nw1\ta\n"w2\ta\nw3\tb\nw4"\tb\n', "stray quote in line 3 .* up to line 5"),
-    "merged, label first.csv": (b'label,text\na,"w2\nb,w3"\nb,w4\n', "stray quote in line 2"),
+    "merged, label first.csv": (b'label,text\na,"w2\na,w1\nb,w3"\nb,w4\n', "stray quote in line 2"),
     "never closed.csv": (b'text,label\nw1,a\n"w2,b\nw3,a\n', "line 3 is never closed"),
     "quotation.tsv": (b'text\tlabel\n"w1" w2\ta\n', "stray quote.*line 2"),
     "comma.csv": (b"text,label\nw1,a\nw2, w3,b\n", "Line 3 .* has 3 cell"),
@@ -129,6 +144,16 @@ BROKEN = {
 def test_a_broken_file_is_refused_with_its_cause(arch, name):
     with pytest.raises(ValueError, match=BROKEN[name][1]):
         from_file(arch, write(name, BROKEN[name][0]))
+
+
+def test_one_line_that_looks_like_a_row_proves_nothing_and_nine_do():
+    letters = ["Dear Sir,\nPlease pay, with thanks", "Dear Sir,\nPlease pay, with thanks\nYours, Ann", "a\n7,b"]
+    pd.DataFrame({"text": letters}).rename_axis("id").to_csv("a.csv")
+    assert read_table(Table(Path("a.csv"), ["text"])).text.tolist() == letters
+    lines = {3: '3,"Rent is due', 12: '12,The pipe is 5"'}
+    Path("a.csv").write_text("\n".join(["id,text", *(lines.get(i, f"{i},No fever") for i in range(20))]))
+    with pytest.raises(ValueError, match="stray quote in line 5 .* up to line 14"):
+        read_table(Table(Path("a.csv"), ["text"]))
 
 
 def test_the_remedies_that_the_errors_name(arch):
@@ -176,7 +201,10 @@ def test_a_pages_charset_counts_if_its_bytes_fit_it(declared, saved, text):
 
 
 def test_broken_markup_loses_no_text():
-    assert strip_html("<div>x</b> " * 100_000).count("x") == 100_000 and strip_html("a" + "<!--" * 500_000) == "a"
+    assert strip_html("<div>x</b> " * 15_000).count("x") == 15_000 and strip_html("a" + "<!--" * 500_000) == "a"
+    assert strip_html("<p>x<br><div>x</div>" * 30_000).count("x") == 60_000
+    with pytest.raises(ValueError, match="20,000 tags open"):
+        strip_html("<div>x</b> " * 1_000_000)
 
 
 def test_what_is_assumed_or_skipped_is_said(arch):
@@ -273,13 +301,13 @@ def test_a_messy_folder_reads_as_a_clean_one(arch):
 
 
 def test_label_folders_at_the_top(arch):
-    folder = make_folder({f"{label}/{i}.txt": f"w{i}" for label in ("bus", "train", "unsup") for i in range(5)})
+    folder = make_folder({f"{label}/{i}.txt": f"{label} {i}" for label in ("bus", "train", "unsup") for i in range(5)})
     dls = ChunkedTextDataLoaders.from_folder(folder, arch=arch, seed=0)
     assert (list(dls.vocab), len(dls.train_ds), len(dls.valid_ds)) == (["bus", "train", "unsup"], 12, 3)
     with pytest.warns(UserWarning, match="Skipped 5"):
         splitter = FuncSplitter(lambda path: path.stem == "4")
         dls = ChunkedTextDataLoaders.from_folder(folder, arch=arch, vocab=["train", "bus"], splitter=splitter)
-    assert list(dls.vocab) == ["train", "bus"] and labelled(dls.valid) == [("w4", "bus"), ("w4", "train")]
+    assert list(dls.vocab) == ["train", "bus"] and labelled(dls.valid) == [("bus 4", "bus"), ("train 4", "train")]
     with pytest.raises(ValueError, match="no documents among its 5"):
         ChunkedTextDataLoaders.from_folder("docs/bus", arch=arch)
 

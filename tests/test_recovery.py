@@ -158,7 +158,7 @@ def test_another_error_is_not_mistaken_for_lack_of_memory(arch, place, error):
     def fail():
         raise error
 
-    learn = make_learner(arch, make_df(8, 0).assign(text=words(80)), **PLAIN)
+    learn = make_learner(arch, make_df(8, 0).assign(text=[words(80, i) for i in range(8)]), **PLAIN)
     inject(learn, place, fail)
     with pytest.raises(type(error), match=str(error)):
         learn.fit(1)

@@ -1,5 +1,7 @@
 """All later code opens what a release stored. `release.py` wrote those files."""
 
+import gzip
+import io
 import json
 import pickle
 import shutil
@@ -154,3 +156,15 @@ def test_the_widget_goes_on_from_its_earlier_file():
     labeller.handle({"step": labeller.widget.question["step"], "action": "answer", "answer": 0, "marks": []})
     rows = labeller.dataloaders().train_ds.items.sort_index()
     assert rows[["red", "green"]].fillna("").to_numpy().tolist() == [["yes", ""], ["no", "yes"]]
+
+
+@pytest.mark.pickles
+@pytest.mark.filterwarnings("ignore:.*validation texts")
+def test_pickled_loaders_read_labels_as_they_did():
+    with gzip.open(THIRD / "loaders.pkl.gz") as file:
+        stored = torch.load(io.BytesIO(file.read()), weights_only=False)
+    for dls, expected in stored["cases"].values():
+        again = dls.test_dl(stored["table"][9:], with_labels=True)
+        assert [[y.tolist() for _, y in dl.dataset] for dl in (dls.valid, again)] == [expected] * 2
+    corpus = stored["cases"]["questions"][0].corpus
+    assert corpus.target.absent == "none" and any(corpus.train.marks)

@@ -41,9 +41,12 @@ def test_each_floor_is_the_oldest_pin():
         assert Version(versions[canonicalize_name(required.name)]) == Version(floor), required
 
 
-def test_only_torch_has_a_cap_and_the_import_checks_the_same_bounds():
+def test_only_two_have_a_cap_and_the_import_checks_the_same_bounds():
     users = requirements()["requirements"]
-    assert [one.name for one in users if {bound.operator for bound in one.specifier} != {">="}] == ["torch"]
+    assert [one.name for one in users if {bound.operator for bound in one.specifier} != {">="}] == [
+        "torch",
+        "firecrawl-anydoc",
+    ]
     assert set(map(Requirement, SUPPORTED)) < set(users)
 
 

@@ -10,16 +10,14 @@ from urllib.parse import unquote
 import numpy as np
 import pandas as pd
 import pytest
-from helpers import CUES, SAVED, make_quick_learner
+import torch
+from helpers import CUES, SAVED, all_rows, make_quick_learner, weights
 from openpyxl import load_workbook
 from targets import KINDS, noisy_df, trained
 from test_cli import longdoc
 from workbooks import answers_in, edit, tick_all
 
-from longdoc_fastai import ChunkedTextDataLoaders, load_longdoc, longdoc_learner
-from longdoc_fastai.cli.learners import recipe_for
-from longdoc_fastai.data.as_corpus import corpus_of
-from longdoc_fastai.data.dataloaders import all_rows
+from longdoc_fastai import ChunkedTextDataLoaders, continue_longdoc, load_longdoc, longdoc_learner
 
 QUESTIONS = {cue: f"w1 {cue} w2" for cue in CUES}
 SMALL = ["--epochs", 0, "--bs", 64]
@@ -72,7 +70,7 @@ def test_three_rounds_equal_training_on_the_checked_cells_alone(arch):
         longdoc("train", *tables, "--folder", "in", "--out", "model", "--arch", arch, *SMALL)
 
     assert 30 < len(checked) < 60
-    pd.Series(checked).unstack().rename_axis("file").to_csv("by_hand.csv")
+    pd.Series(checked).unstack().loc[list(dict(list(checked)))].rename_axis("file").to_csv("by_hand.csv")
     options = ["--questions", "questions.json", "--folder", "in", "--arch", arch, *SMALL]
     longdoc("train", "by_hand.csv", "--out", "reference", *options)
     found, expected = (load_longdoc(name) for name in ("model", "reference"))
@@ -85,7 +83,7 @@ def test_the_first_workbook_has_passages_links_and_drop_downs_and_no_answers(arc
     sheet, table = load_workbook("answers.xlsx")["Answers"], answers_in("answers.xlsx")
     assert len(table) == 72 and set(table.answer) == {""} and set(table.wording) == set(QUESTIONS.values())
     assert all(row.question in row.passage for row in table.itertuples() if truth.loc[row.file, row.question] == "yes")
-    assert Path(unquote(sheet["A2"].hyperlink.target)).samefile("in/000.txt")
+    assert Path(unquote(sheet["A2"].hyperlink.target).replace("\\", "/")).samefile(f"in/{table.file[0]}")
     assert {str(rule.sqref): rule.formula1 for rule in sheet.data_validations.dataValidation} == {
         "D2:D73": "Questions!$D$2:$F$2",
         "E2:E73": '"x"',
@@ -137,8 +135,7 @@ def predicted(arch):
 
 
 def labels_of(table, **options):
-    recipe = recipe_for(Path(table), start=Path("model"), folder=Path("in"), **options)
-    return all_rows(recipe.dls).label.to_dict()
+    return all_rows(continue_longdoc("model", table, folder="in", **options).dls).label.to_dict()
 
 
 def test_it_may_be_sorted_renamed_and_saved_as_csv(predicted):
@@ -218,11 +215,8 @@ def test_a_label_that_nobody_checked_is_unknown_and_not_withheld(arch, kind):
     (learn := trained(arch, kind)).save_pretrained("model")
     longdoc("predict", "model", "in", "--out", "answers.xlsx")
     edit("answers.xlsx", lambda row: row["question"] == "red" and {"answer": "yes", "checked": "x"})
-    recipe = recipe_for(Path("answers.xlsx"), start=Path("model"), folder=Path("in"), valid_pct=0)
-    assert (
-        corpus_of(recipe.dls).train.targets.tolist()
-        == [[1 if one == "red" else -1 for one in learn.target.labels]] * 24
-    )
+    later = continue_longdoc("model", "answers.xlsx", folder="in", valid_pct=0)
+    assert later.dls.corpus.train.targets.tolist() == [[1 if one == "red" else -1 for one in learn.target.labels]] * 24
     longdoc("train", "answers.xlsx", "--folder", "in", "--from", "model", "--out", "next", *SMALL)
     after = load_longdoc("next").predict_df(Path("in"))
     assert after.p_red.mean() > learn.predict_df(Path("in")).p_red.mean() + 0.2
@@ -255,10 +249,11 @@ def test_a_ticked_workbook_is_a_table_of_the_models_answers(arch, kind, source):
     folder = {"folder": Path("in")} if source == "in" else {}
     found = load_longdoc("model").evaluate("answers.xlsx", **folder).summary.iloc[0]
     assert found == pytest.approx(float(kind != "regression"), abs=1e-4)
-    recipe = recipe_for(Path("answers.xlsx"), start=Path("model"), **folder)
-    assert recipe.keeps_head and corpus_of(recipe.dls).target.labels == learn.target.labels
-    assert source == "in" or set(all_rows(recipe.dls).text) == set(df.text)
-    assert recipe_for(Path("answers.xlsx"), arch=arch, **folder).dls.c == learn.target.n_out
+    later = continue_longdoc("model", "answers.xlsx", **folder)
+    assert later.target.labels == learn.target.labels and torch.equal(weights(later.model), weights(learn.model))
+    assert source == "in" or set(all_rows(later.dls).text) == set(df.text)
+    factory = ChunkedTextDataLoaders.from_files if folder else ChunkedTextDataLoaders.from_csv
+    assert factory("answers.xlsx", arch=arch, **folder).c == learn.target.n_out
 
 
 def test_a_slip_is_named_and_a_new_label_must_be_allowed(predicted):
@@ -307,7 +302,7 @@ class TestAWorkbookOfTheLastRelease:
         shutil.copy(SAVED / "release-0.2.0/answers.xlsx", "old.xlsx")
 
     def checked(self, **options):
-        df = all_rows(recipe_for(Path("old.xlsx"), start=SAVED / "release-0.2.0/blended-questions", **options).dls)
+        df = all_rows(continue_longdoc(SAVED / "release-0.2.0/blended-questions", "old.xlsx", **options).dls)
         return cells(df, ["label", "law"])
 
     def test_gives_its_corrections_whichever_column_they_are_in(self):

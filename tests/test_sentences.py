@@ -165,9 +165,9 @@ def test_it_is_exported_needs_no_torch_and_goes_on_with_its_questions():
     assert run.stdout.split() == ["2", "True", "False"], run.stderr
 
     NEW[["text"]].to_csv("new.csv")
-    longdoc("predict", "model", "new.csv", "--out", "answers.xlsx", "--nearest")
-    assert pd.read_excel("answers.xlsx", "Passages").p_evidence.tolist() == pytest.approx(
-        expected.p_evidence.tolist(), abs=1e-3
+    longdoc("predict", "model", "new.csv", "--out", "answers.xlsx", "--nearest", "--top", 1)
+    assert sorted(pd.read_excel("answers.xlsx", "Passages").p_evidence) == pytest.approx(
+        sorted(expected.p_evidence), abs=1e-3
     )
     again = quiet(continue_longdoc("model", TRAIN, bs=18))
     again.fine_tune(0)

@@ -14,7 +14,9 @@ import psutil
 import pytest
 from helpers import SAVED, words
 from office import SCAN, write_docx, write_pdf
+from playwright.sync_api import sync_playwright
 from processes import free_port
+from test_browser import CHROMIUM, MARKUP
 
 from longdoc_fastai import Predictor
 
@@ -44,7 +46,7 @@ def server(tmp_path_factory):
             yield client
         finally:
             process.terminate()
-    assert "POST /predict" in (logged := log.read_text()) and "SECRET" not in logged and "Traceback" not in logged
+    assert "POST /" in (logged := log.read_text()) and "SECRET" not in logged and "Traceback" not in logged
 
 
 def test_texts_and_files_get_the_predictors_answers(server):
@@ -63,6 +65,36 @@ def test_texts_and_files_get_the_predictors_answers(server):
     assert {"/health", "/predict", "/predict/files"} == set(server.get("/openapi.json").json()["paths"])
     assert server.get("/docs").status_code == 404 and server.get("/health").json()["limits"]["max_documents"] == 5
     assert "support at most" in server.post("/predict", json={"texts": [], "review": 0.999}).json()["warning"]
+
+
+@pytest.mark.skipif(not CHROMIUM, reason="needs Chromium on the PATH")
+def test_its_page_answers_a_text_and_a_file_and_needs_no_other_host(server):
+    requests, address = [], str(server.base_url)
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=CHROMIUM).new_page()
+        page.on("request", lambda request: requests.append(request.url))
+        page.route(lambda url: not url.startswith(address), lambda route: route.abort())
+        page.goto(address)
+        page.fill("textarea", f"{TEXTS[0]} {'w3 w4 w5 . ' * 30} {MARKUP}")
+        page.click("button")
+        assert "w1 red w2" in page.inner_text("mark >> nth=-1") and MARKUP in page.inner_text("body")
+        assert page.evaluate("window.ran") is None
+
+        page.set_input_files("[type=file]", write_docx("b.docx", TEXTS[1:]))
+        page.click("button")
+        assert "w1 blue w2" in page.inner_text("mark >> nth=-1") and "b.docx" in page.inner_text("body")
+        page.set_input_files("[type=file]", write_pdf("c.pdf", [SCAN]))
+        page.click("button")
+        assert page.inner_text("[role=alert]").startswith("c.pdf has no text")
+    assert requests and all(url.startswith(address) for url in requests)
+
+
+def test_the_examples_of_its_api_work(server):
+    fields = server.get("/openapi.json").json()["components"]["schemas"]["Texts"]["properties"]
+    example = {
+        name: field["examples"][0] if "examples" in field else field["default"] for name, field in fields.items()
+    }
+    assert server.post("/predict", json=example).is_success
 
 
 def test_bad_requests_are_refused_and_harm_no_other(server):

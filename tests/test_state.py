@@ -41,8 +41,8 @@ def test_save_and_load_keep_the_threshold_and_who_set_it(arch):
     assert loaded.load("own").threshold.tolist() == pytest.approx([loaded.threshold[0].item()] * 2 + [0.25])
     assert torch.equal(loaded.load("fitted").threshold, learn.threshold), "the user's stays"
     Learner(learn.dls, learn.model).load("own", with_opt=False)  # the file is still fastai's
-    with pytest.raises(ValueError, match="'rde', which is no label. Did you mean 'red'"):
-        learn.threshold = {"rde": 0.5}
+    with pytest.raises(ValueError, match="'redd', which is no label. Did you mean 'red'"):
+        learn.threshold = {"redd": 0.5}
 
 
 def test_a_threshold_of_one_half_stays_if_the_user_set_it(arch):
@@ -63,7 +63,7 @@ def test_fastais_metrics_and_report_use_the_threshold(arch, capsys):
         list(learn.final_record[-3:]) == pytest.approx([*expected, (given == targets).mean()])
         and len(set(expected)) == 2
     )
-    assert list(learn.recorder.metric_names[3:5]) == ["f1_score"] * 2
+    assert list(learn.recoreddr.metric_names[3:5]) == ["f1_score"] * 2
     interpretation = ClassificationInterpretation.from_learner(learn)
     interpretation.print_classification_report()
     assert (
@@ -93,7 +93,7 @@ def test_fine_tune_keeps_the_first_phase_if_that_was_best(arch, freeze_epochs):
 
     watch = Callback(after_step=spoil)
     learn.fine_tune(2, 1e-3, freeze_epochs, cbs=[saver := SaveModelCallback(), watch])
-    assert min(row[1] for row in learn.recorder.values[:2]) > 5
+    assert min(row[1] for row in learn.recoreddr.values[:2]) > 5
     assert learn.validate()[0] == pytest.approx(saver.best) and saver.best < 1 and saver.reset_on_fit
 
 

@@ -12,8 +12,8 @@ from test_cli import longdoc
 from test_formats import SAMPLES
 
 from longdoc_fastai import ChunkedTextDataLoaders, longdoc_learner
-from longdoc_fastai.data.marked_rows import marks_of
-from longdoc_fastai.io.tables import Table, read_table
+from longdoc_fastai.io.headers import Table
+from longdoc_fastai.io.tables import read_table
 
 TOPICS = {"rent": "pay the rent", "repair": "good repair", "notice": "days of notice"}
 pytestmark = pytest.mark.filterwarnings("ignore:The text in")
@@ -53,7 +53,7 @@ def test_no_dict_or_mixed_list_becomes_a_class(cell, columns):
     df = pd.DataFrame({"text": list("abcd"), "label": ["x", "y", "x", cell], "other": list("uvuv")})
     df.to_json("a.jsonl", orient="records", lines=True)
     for source in (df, Path("a.jsonl")):
-        with pytest.raises(ValueError, match="of column 'label' is a dict"):
+        with pytest.raises(ValueError, match="is a dict.* of column 'label'"):
             rows_of(source, label_col=columns)
 
 
@@ -68,7 +68,7 @@ def test_a_hash_that_could_mean_either_is_refused():
 @pytest.mark.parametrize(
     "in_cell, between_rows, is_converted", [("\r\n", "\n", 0), ("\r\n", "\r\n", 0), ("\n", "\n", 1)]
 )
-def test_offsets_hold_with_windows_line_ends(arch, in_cell, between_rows, is_converted):
+def test_offsets_into_a_cell_with_windows_line_ends_are_refused(arch, in_cell, between_rows, is_converted):
     with Path("a.csv").open("w", newline="") as file:
         writer = csv.writer(file, lineterminator=between_rows, quoting=csv.QUOTE_ALL)
         writer.writerow(["text", "label", "why"])
@@ -77,8 +77,8 @@ def test_offsets_hold_with_windows_line_ends(arch, in_cell, between_rows, is_con
             writer.writerow([text, label, json.dumps({label: [[text.index(label), text.index(" w2")]]})])
     if is_converted:
         Path("a.csv").write_bytes(Path("a.csv").read_bytes().replace(b"\n", b"\r\n"))
-    dls = ChunkedTextDataLoaders.from_csv("a.csv", arch=arch, evidence_col="why", valid_pct=0)
-    assert [marks[0][1:] for marks in marks_of(dls.train_ds)] == [(7, 8)] * 2
+    with pytest.raises(ValueError, match="Windows line ends.*Give quotations"):
+        ChunkedTextDataLoaders.from_csv("a.csv", arch=arch, evidence_col="why", valid_pct=0)
 
 
 def test_excel_keeps_its_zeros_and_its_odd_styles():

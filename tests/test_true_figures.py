@@ -15,8 +15,8 @@ from test_cli import longdoc
 from test_groups import edited
 
 from longdoc_fastai import Predictor, ResumeCallback, continue_longdoc, load_longdoc
+from longdoc_fastai.corpus.kinds import OneLabel
 from longdoc_fastai.evaluate.scores import Scores
-from longdoc_fastai.targets.kinds import OneLabel
 
 ALL_ROWS = {"valid_col": None, "valid_pct": 0, "bs": 32}
 
@@ -139,7 +139,7 @@ def test_after_a_plain_fit_the_words_dispute_the_training_labels(arch):
 
 def test_a_checkpoint_of_version_2_resumes_though_some_of_its_validation_rows_are_left_out_now(arch):
     df = noisy_df(80)
-    df.loc[62, "text"] = df.text[0]
+    df.loc[62, ["text", "label"]] = df.text[0], df.label[0]
 
     def run():
         learn = make_quick_learner(arch, df, {"bs": 30})

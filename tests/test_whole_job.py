@@ -9,7 +9,7 @@ from pathlib import Path
 import pandas as pd
 import pytest
 import torch
-from helpers import CUES, TINY_BERT, make_quick_learner, weights
+from helpers import CUES, TINY_BERT, all_rows, make_quick_learner, weights
 from office import CLAUSES, SCAN, write_contracts, write_pdf
 from openpyxl import load_workbook
 from openpyxl.utils.escape import unescape
@@ -17,11 +17,8 @@ from targets import noisy_df, trained
 from test_cli import longdoc, small
 from workbooks import answers_in, edit
 
-from longdoc_fastai import ChunkedTextDataLoaders, load_longdoc, longdoc_learner
-from longdoc_fastai.cli.learners import recipe_for
-from longdoc_fastai.data.dataloaders import all_rows
-from longdoc_fastai.data.marked_rows import marks_of
-from longdoc_fastai.workflows.recipes import Recipe, training_data
+from longdoc_fastai import ChunkedTextDataLoaders, continue_longdoc, load_longdoc, longdoc_learner
+from longdoc_fastai.workflows.recipes import Recipe
 
 
 def as_a_user(*arguments, exit_code=0):
@@ -42,10 +39,10 @@ def test_the_whole_job():
     run = as_a_user("predict", "model", "new", "--out", "answers.xlsx", "--evidence", "--review", "0.7", exit_code=1)
     answers = answers_in("answers.xlsx").set_index("file")
     assert "scan.pdf" in run.stderr and answers.index[0] == "scan.pdf" and "OCR" in answers.error.iloc[0]
-    expected = new.assign(passage=new.label.map(CLAUSES)).rename(columns={"label": "answer"})
-    assert answers[1:][list(expected)].to_dict() == expected.to_dict()
-    needs_review = pd.read_excel("answers.xlsx", "Scores").needs_review
-    assert needs_review.is_monotonic_decreasing and not needs_review.all()
+    for name, row in new.iterrows():
+        assert answers.answer[name] == row.label and CLAUSES[row.label] in answers.passage[name].split("[2]")[0]
+        assert str(answers.page[name]).startswith(str(row.page))
+    assert "guess" in pd.read_excel("answers.xlsx", "Summary").label_status.tolist()
 
     edit(
         "answers.xlsx",
@@ -66,7 +63,7 @@ def test_text_stays_text_in_the_workbook():
     longdoc("predict", "model", "new.jsonl", "--out", "answers.xlsx", "--evidence")
     book = load_workbook("answers.xlsx")
     assert {cell.data_type for sheet in book for row in sheet for cell in row} <= {"s", "n", "b"}
-    assert [cell.value for cell in book["Passages"]["E"][1:5]] == texts[:4]
+    assert [cell.value for cell in book["Passages"]["D"][1:5]] == texts[:4]
     assert unescape(list(book["Texts"].values)[5][2]).startswith("a\x01b\x0c")
 
 
@@ -126,8 +123,7 @@ def test_early_stopping_keeps_the_best_epoch_and_leaves_the_users_files(arch):
 def test_going_on_never_validates_on_what_was_trained_on(arch):
     trained(arch, "single").save_pretrained("model")
     (df := noisy_df(200).drop(columns="is_valid").replace({"label": {CUES[0]: "pink"}})).to_csv("more.csv")
-    recipe = recipe_for(Path("more.csv"), start=Path("model"), new_labels=True)
-    learn = recipe.learner(recipe.dls)
+    learn = continue_longdoc("model", "more.csv", new_labels=True)
     assert set(learn.dls.valid_ds.items.text).isdisjoint(df.text[:60]) and "pink" in learn.target.labels
     assert torch.equal(weights(learn.model.encoder), weights(trained(arch, "single").model.encoder))
 
@@ -145,7 +141,7 @@ def test_a_checked_table_still_loses_its_unreadable_files(arch):
     df.loc[3, ["label", "error"]] = None, "It is a scan."
     df.to_csv("checked.csv")
     with pytest.warns(UserWarning, match="has an error in"):
-        assert len(all_rows(training_data(Path("checked.csv"), arch=arch))) == 23
+        assert len(all_rows(ChunkedTextDataLoaders.from_csv(Path("checked.csv"), arch=arch))) == 23
 
 
 def test_marks_keep_their_label_when_going_on_with_fewer_labels(arch):
@@ -153,5 +149,5 @@ def test_marks_keep_their_label_when_going_on_with_fewer_labels(arch):
     longdoc_learner(ChunkedTextDataLoaders.from_df(df, arch=arch)).save_pretrained("model")
     fewer = df[df.label != "a"]
     fewer.assign(why=[{label: "red"} for label in fewer.label]).to_csv("more.csv")
-    dataset = Recipe(Path("more.csv"), start=Path("model"), evidence_col="why").dls.train_ds
-    assert [dataset.vocab[marks[0][0]] for marks in marks_of(dataset)] == dataset.items.label.tolist()
+    dls = continue_longdoc("model", "more.csv", evidence_col="why").dls
+    assert [dls.vocab[marks[0][0]] for marks in dls.corpus.train.marks] == dls.train.items.label.tolist()

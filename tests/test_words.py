@@ -133,7 +133,7 @@ def test_labels_that_can_only_be_learnt_by_heart_give_no_confidence(arch, n_vali
 
 
 def test_probabilities_match_the_noise_in_the_labels_unless_classes_are_weighted(arch):
-    df, rng = make_df(400, 0), random.Random(1)
+    df, rng = make_df(400, 0).drop_duplicates("text"), random.Random(1)
     df = df.assign(label=[label if rng.random() < 0.8 else CUES[label == "red"] for label in df.label])
     test = make_df(400, 100)[400:].query("label == 'red'")
     learn = tuned(arch, df=df)

@@ -101,7 +101,7 @@ def test_show_results(trained, shown):
 
 
 def test_tables_escape_texts_and_labels(arch, shown):
-    df = make_df().assign(text="<red>", label=["<b>", "<i>"] * 9)
+    df = make_df().assign(text=["<red>", "<red> w1"] * 9, label=["<b>", "<i>"] * 9)
     make_quick_learner(arch, df).show_results()
     html = shown[0]._repr_html_()
     assert "&lt; red &gt;" in html and "&lt;b&gt;" in html and "<b>" not in html and "<i>" not in html
@@ -131,7 +131,7 @@ def test_tables_for_other_targets(arch, shown, data):
     learn.show_results(shuffle=False)
     Interpretation.from_learner(learn).plot_top_losses(5)
     assert [len(table.frame) for table in shown] == [4, 4, 5]
-    assert shown[1].frame.target.tolist() == learn.dls.valid_ds.items[data.get("label_col", "label")][:4].tolist()
+    assert shown[1].frame.target.tolist() == ([12, 13, 14, 15] if "y_block" in data else ["red", "green"] * 2)
     assert shown[2].frame.loss.is_monotonic_decreasing
 
 

@@ -11,8 +11,6 @@ from targets import noisy_df
 from test_cli import longdoc
 
 from longdoc_fastai import continue_longdoc, evaluate_folds, load_learner, load_longdoc, longdoc_learner
-from longdoc_fastai.data.block import text_input
-from longdoc_fastai.data.marked_rows import marks_of
 
 
 def trained_texts(learn):
@@ -107,9 +105,9 @@ def test_rows_that_are_split_anew_keep_what_their_blanks_mean(arch):
 def test_marks_go_into_a_pickle_of_the_loaders_and_not_into_an_export(arch):
     df = noisy_df(80)
     learn = make_quick_learner(arch, df.assign(why=[{label: "w1"} for label in df.label]), {"evidence_col": "why"})
-    assert marks_of(pickle.loads(pickle.dumps(learn.dls)).train_ds) == marks_of(learn.dls.train_ds) != []
+    assert pickle.loads(pickle.dumps(learn.dls)).corpus.train.marks == learn.dls.corpus.train.marks != []
     learn.export()
-    assert not text_input(load_learner("export.pkl").dls.train_ds)[0].marked and marks_of(learn.dls.train_ds)
+    assert not load_learner("export.pkl").dls.corpus.train.marks and learn.dls.corpus.train.marks
 
 
 def test_any_option_of_a_learner_reaches_it_when_going_on(arch):

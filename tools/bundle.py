@@ -15,7 +15,8 @@ ROOT = Path(__file__).resolve().parents[1]
 LIMIT = 50_000_000
 # fastai also asks for spaCy, which only its own tokenizer imports. This fastprogress needs no web framework.
 WHEELS = ["fastai", "fastcore", "fasttransform", "fastdownload", "fastprogress", "plum-dispatch", "beartype"]
-WHEELS += ["turbohtml", "chardet", "openpyxl", "et_xmlfile", "platformdirs", "pypdfium2", "imagesize", "lxml", "loky"]
+WHEELS += ["selectolax", "chardet", "openpyxl", "et_xmlfile", "platformdirs", "pypdfium2", "imagesize", "lxml", "loky"]
+WHEELS += ["xlsxwriter"]
 PLATFORMS = ["manylinux_2_28_x86_64", "manylinux_2_17_x86_64", "manylinux2014_x86_64"]
 
 

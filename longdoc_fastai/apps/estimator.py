@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LongDocClassifier']
 
-# %% ../../nbs/apps/00_estimator.ipynb #b9218d2e
+# %% ../../nbs/apps/00_estimator.ipynb #f28f4f6c
 import io
 import warnings
 from collections import deque
@@ -29,20 +29,20 @@ from sklearn.utils import check_consistent_length, check_random_state, column_or
 from sklearn.utils.multiclass import check_classification_targets, type_of_target
 from sklearn.utils.validation import check_is_fitted
 
-from ..data.dataloaders import ChunkedTextDataLoaders
+from ..corpus.cells import loose_form
+from ..data.loaders import ChunkedTextDataLoaders
 from ..diagnose.time_budget import Budget
-from ..io.inputs import as_series, check_documents, text_column
+from ..io.inputs import documents_in
 from ..io.many_documents import read_all
 from ..learner.factory import longdoc_learner
 from ..learner.longdoc import LongDocLearner
 from ..model.encoders import DEFAULT_ARCH
-from ..targets.labels import loose_form
 from ..utils.errors import MAX_CHARS
 from ..utils.progress import say
-from ..workflows.candidates import read_for_its_language
+from ..workflows.candidates import candidates_for
 from ..workflows.choosing import Choice, choose_encoder
 
-# %% ../../nbs/apps/00_estimator.ipynb #9dadabd4
+# %% ../../nbs/apps/00_estimator.ipynb #152b3b86
 class LongDocClassifier(ClassifierMixin, BaseEstimator):
     "Fine-tunes an encoder on texts or paths `X`. `y` has a class for each, or a row of 0 and 1."
 
@@ -76,9 +76,8 @@ class LongDocClassifier(ClassifierMixin, BaseEstimator):
         return tags
 
     def _texts(self, X: Any) -> list[Any]:
-        found = as_series(X)
-        items = (text_column(found, None, "text") if isinstance(found, pd.DataFrame) else found).tolist()
         max_chars = (self.data_options or {}).get("max_chars", MAX_CHARS)
+        items = documents_in(X, max_chars=max_chars).tolist()
         read = read_all([item for item in items if isinstance(item, Path)], max_chars=max_chars)
         return [read[item] if isinstance(item, Path) else item for item in items]
 
@@ -108,7 +107,8 @@ class LongDocClassifier(ClassifierMixin, BaseEstimator):
         return longdoc_learner(dls, **choice.with_its_rate(options) if choice else options)
 
     def _chosen_loaders(self, df: pd.DataFrame, vocab: list[str], budget: Budget) -> tuple[DataLoaders, Choice]:
-        dls, candidates = read_for_its_language(partial(self._loaders, df, vocab), lambda dls: dls)
+        candidates = candidates_for(df.text, (self.data_options or {}).get("clean"))
+        dls = self._loaders(df, vocab, candidates[0].arch)
         choice = choose_encoder(dls, candidates, partial(self._learner, dls), budget)
         if self.verbose:
             say(choice.summary)
@@ -137,19 +137,18 @@ class LongDocClassifier(ClassifierMixin, BaseEstimator):
     def _run(self, X: Any) -> tuple[np.ndarray, np.ndarray]:
         check_is_fitted(self, "learner_")
         items = pd.Series(self._texts(X), dtype=object)
-        check_documents(items, self.learner_.chunker.max_chars)
         pipeline = self.learner_.predictor.pipeline
-        return pipeline.run(pipeline.read_all(items, items))[:2]
+        return pipeline.run(pipeline.read_all(items, items))
 
     def predict_proba(self, X: Any) -> np.ndarray:
         "`[documents, classes]`, in the order of `classes_`."
         found = self._run(X)[0].astype(float)
-        return found if self.learner_.target.has_threshold else found / found.sum(axis=1, keepdims=True)
+        return found / found.sum(axis=1, keepdims=True) if self.learner_.target.groups else found
 
     def predict(self, X: Any) -> np.ndarray:
         "The class of each document, or its row of 0 and 1."
         decoded = self._run(X)[1].astype(int)
-        return decoded if self.learner_.target.has_threshold else self.classes_[decoded]
+        return self.classes_[decoded] if self.learner_.target.groups else decoded
 
     # A learner is pickled as fastai exports it, without its training texts.
     def __getstate__(self) -> dict[str, Any]:

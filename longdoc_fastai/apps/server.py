@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Limits', 'why_refused', 'Options', 'Texts', 'Files', 'make_app', 'serve']
 
-# %% ../../nbs/apps/01_server.ipynb #7848b54c
+# %% ../../nbs/apps/01_server.ipynb #a9595a05
 import asyncio
 import json
 import os
@@ -18,16 +18,19 @@ from ipaddress import ip_address
 from pathlib import Path
 from shutil import copyfileobj
 from tempfile import TemporaryDirectory
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import pandas as pd
 import uvicorn
 from fastapi import FastAPI, Form, HTTPException, Request, Response, UploadFile
 from fastapi.exceptions import RequestValidationError
+from fastapi.responses import HTMLResponse
 from pydantic import BaseModel, ConfigDict, Field
 
-from ..io.inputs import check_documents
+from ..evaluate.answers_page import answer_rows, answers_html, cautions_for
+from ..evaluate.pages import about_page, render
 from ..io.writers import plain_records
+from ..predict.answers import Answers, score_texts
 from ..predict.predictor import Predictor
 from ..utils.time_limit import OutOfTime, check_time, time_limit
 
@@ -123,22 +126,26 @@ class _SameSite:
             fault = why_refused(headers.get("host", ""), headers.get("origin"), self.hosts)
         await (_json({"detail": fault}, 403) if fault else self.app)(scope, receive, send)
 
-# %% ../../nbs/apps/01_server.ipynb #85e72550
+# %% ../../nbs/apps/01_server.ipynb #57dd4dec
 class Options(BaseModel):
     "What to add to the answers."
 
     model_config = ConfigDict(extra="forbid")
-    review: float | None = Field(None, gt=0, lt=1, description="Flag answers, so that this share of the rest is right.")
+    review: float | None = Field(
+        None, gt=0, lt=1, examples=[0.95], description="Flag answers, so that this share of the rest is right."
+    )
     evidence: bool = Field(False, description="Add the passages behind the answers.")
     fast: bool = Field(False, description="The encoder reads only the documents on which it could change an answer.")
     nearest: bool = Field(False, description="Add the best passages however improbable, for withheld labels too.")
-    top: int | None = Field(None, ge=1, le=20, description="The passages for each answer; by default one.")
+    top: int | None = Field(
+        None, ge=1, le=20, examples=[1], description="The passages for each answer; by default one."
+    )
 
 
 class Texts(Options):
     "Documents as texts."
 
-    texts: list[str]
+    texts: list[str] = Field(examples=[["The tenant pays the rent."]])
 
 
 class Files(Options):
@@ -161,7 +168,7 @@ def _on_disk(files: list[UploadFile]) -> Iterator[list[Path]]:
             paths.append(path)
         yield paths
 
-# %% ../../nbs/apps/01_server.ipynb #04c3d718
+# %% ../../nbs/apps/01_server.ipynb #5478447e
 def make_app(predictor: Predictor, limits: Limits, hosts: Collection[str] = ()) -> FastAPI:
     "The ASGI application, which also answers to the names in `hosts`."
     # FastAPI's own pages would run a script from another host.
@@ -188,25 +195,56 @@ def make_app(predictor: Predictor, limits: Limits, hosts: Collection[str] = ()) 
     def respond(items: pd.Series, options: Options, **reading: Any) -> Response:
         top = options.top or (1 if options.evidence or options.nearest else None)
         try:
-            check_documents(items, predictor.pipeline.chunker.max_chars)
-            chosen = predictor.in_mode(options.fast)
-            review = chosen.reviewer(options.review)
-            found = chosen.answer(items, review, top, options.nearest, **reading)
+            found = predictor.in_mode(options.fast).answer(
+                predictor.items_of(items), options.review, top, options.nearest, **reading
+            )
         except OutOfTime:
             raise HTTPException(
                 504, f"The request took more than {limits.timeout:g} s. Send less, or raise --timeout."
             ) from None
         except ValueError as error:
             raise HTTPException(422, str(error)) from None
-        rows = plain_records(found.table)
-        for row, (name, item), failure in zip(rows, items.items(), found.errors, strict=True):
+        rows, review = plain_records(found.wide()), found.review
+        for row, (name, item), fault in zip(rows, items.items(), found.errors, strict=True):
             if isinstance(item, Path):
-                row |= {"file": name, "error": failure and str(failure).replace(str(item), str(name))}
-            elif any(found.errors):
-                row["error"] = failure and str(failure)
-        content: dict[str, Any] = {"answers": rows} | ({"evidence": plain_records(found.passages)} if top else {})
+                row |= {"file": name, "error": fault and fault.replace(str(item), str(name))}
+        content: dict[str, Any] = {"answers": rows} | ({"evidence": plain_records(found.evidence(True))} if top else {})
         content |= {"review": review.summary} if review else {}
         return _json(content | ({"warning": review.warning} if review and review.warning else {}))
+
+    def page(text: str = "", answers: str = "", problem: str = "", status: int = 200) -> Response:
+        body = render("server.html", text=text, answers=answers, problem=problem)
+        return HTMLResponse(render("page.html", title="Ask the model", body=body), status)
+
+    @app.get("/", include_in_schema=False)
+    def form() -> Response:
+        return page()
+
+    @app.post("/", include_in_schema=False)
+    def answer_form(text: Annotated[str, Form()] = "", file: UploadFile | None = None) -> Response:
+        has_file, chunker, record = bool(file and file.filename), predictor.pipeline.chunker, predictor.find_record()
+        with _on_disk([file] if file and has_file else []) as paths:
+            try:
+                items = predictor.items_of(paths or text.replace("\r\n", "\n"))
+                (read,), pipeline = predictor.texts(items, None), predictor.in_mode(False).pipeline
+                answers = Answers(
+                    pipeline.target, items, score_texts(pipeline, [read], record, 1, nearest=True), record
+                )
+                problem = answers.errors[0]
+            except (ValueError, OutOfTime) as error:
+                problem = str(error) or f"That took more than {limits.timeout:g} s."
+        if problem:
+            return page(
+                text, problem=problem.replace(f"{paths[0].parent}{os.sep}", "") if paths else problem, status=422
+            )
+        rows, about = (
+            answer_rows(answers, predictor.threshold),
+            about_page(*predictor.origin, paths[0].name if paths else ""),
+        )
+        return page(
+            "" if paths else text,
+            answers_html(chunker.cleaned(cast(str, read)).texts, rows, cautions_for(answers), about),
+        )
 
     @app.get("/health")
     async def health() -> Response:

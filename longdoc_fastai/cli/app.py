@@ -209,7 +209,7 @@ _learner = _options(
     _precision,
 )
 
-# %% ../../nbs/cli/10_app.ipynb #6a5849b1
+# %% ../../nbs/cli/10_app.ipynb #3e5b5e54
 @_command
 @click.argument("source", type=_EXISTING)
 @click.option("--questions", type=_EXISTING, required=True, help="A sheet or a JSON file of the questions.")
@@ -258,13 +258,14 @@ def train(**options: Any) -> None:
 @click.option("--review", type=_SHARE, help="Flag the answers to check, so that this share of the rest is right.")
 @click.option("--evidence", is_flag=True, help="Add a table of the passages behind the answers.")
 @click.option("--nearest", is_flag=True, help="Give passages however improbable, and for withheld labels too.")
-@click.option("--top", type=click.IntRange(1), help="The passages for each answer.  [default: 1]")
-@click.option("--labels", type=_EXISTING, multiple=True, help="A workbook or table whose checked answers to show.")
+@click.option("--top", type=click.IntRange(1), help="The passages for each answer.  [default: 1; in a workbook, 3]")
+@click.option("--labels", type=_EXISTING, multiple=True, help="Checked answers, to show in place of the model's.")
 @click.option("--id-col", help="A column to copy to the output.  [default: id, if there is one]")
 @_options(_fast, _precision, _overwrite, _table, _reading)
 def predict(**options: Any) -> None:
     """Predict each document in SOURCE, which may also be one file. MODEL may be an export.
 
+    With --labels, a table is the summary: the checked answers, and the model's for the rest.
     With --out, the same command goes on after Ctrl-C or a kill. For several GPUs: accelerate launch -m
     longdoc_fastai.cli predict ...
     """

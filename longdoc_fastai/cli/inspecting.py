@@ -5,8 +5,9 @@
 # %% auto #0
 __all__ = ['explain', 'evaluate', 'export']
 
-# %% ../../nbs/cli/09_inspecting.ipynb #c83b00f1
+# %% ../../nbs/cli/09_inspecting.ipynb #25a36cd8
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -14,26 +15,28 @@ from typing import Any
 import pandas as pd
 
 from longdoc_fastai.cli.sources import (
-    TEXT,
     check_model_replaceable,
     check_output,
     check_page,
-    is_folder,
     one_or_several,
     stream_documents,
     table_arguments,
 )
-from ..data.evaluation_data import labelled_loader
+from ..corpus.sources import check_source_options, source_name
+from ..data.adopt import text_col_of
+from ..data.other_rows import labelled_rows
 from ..evaluate.explanation import Explanation
+from ..evaluate.pages import about_page
 from ..evaluate.report import Evaluation
 from ..io.documents import read_document
-from ..io.sheets import write_workbook
+from ..io.sheets import Sheet, write_workbook
+from ..io.tables import find_column
 from ..io.writers import writer_for
 from ..model.onnx_export import ExportCheck
 from ..utils.own_output import writing_table
 from ..workflows.loading import load_longdoc
 
-# %% ../../nbs/cli/09_inspecting.ipynb #be6805db
+# %% ../../nbs/cli/09_inspecting.ipynb #d00289a0
 def explain(
     model: Path,
     file: Path,
@@ -49,7 +52,9 @@ def explain(
         check_page(out, file, overwrite)
     learn = load_longdoc(model, **options)
     text = read_document(file, encoding, learn.chunker.max_chars, allow_scans)
-    explanation = learn.explain(text, label)
+    explanation = replace(
+        learn.explain(text, label), about=about_page(learn.history.arch, str(model.resolve()), file.name)
+    )
     if out:
         explanation.save(out)
     return explanation
@@ -69,15 +74,26 @@ def evaluate(
         check_page(out, tables, overwrite)
     if doubtful:
         check_output(doubtful, tables, overwrite)
-    is_folder(tables, options)
     opening = {name: options.pop(name) for name in ("max_chars", "token_budget") if name in options}
     learn = load_longdoc(model, **opening)
-    dl = labelled_loader(learn.dls, learn.target, tables, **table_arguments(options))
+    check_source_options(tables, options)
+    rows = labelled_rows(learn.dls, learn.target, tables, **table_arguments(options))
     if doubtful:
-        table, texts = learn.doubtful_labels(dl), dl.items[learn.text_col]
-        beginnings = {name: " ".join(text[:400].split())[:100] for name, text in texts.items() if isinstance(text, str)}
+        table, texts = (
+            learn.doubtful_labels(rows),
+            rows.table[
+                find_column(
+                    rows.table, table_arguments(options).get("text_col", text_col_of(learn.dls.valid_ds)), "text_col"
+                )
+            ],
+        )
+        beginnings = {
+            name: " ".join(text[:400].split())[:100] for name, text in zip(rows.shown_names, texts, strict=True)
+        }
         _write_doubtful(table.assign(begins=table.index.map(beginnings)).reset_index(), doubtful)
-    evaluation = learn.evaluate(dl)
+    evaluation = replace(
+        learn.evaluate(rows), about=about_page(learn.history.arch, str(model.resolve()), source_name(tables))
+    )
     if out:
         evaluation.save(out)
     return evaluation
@@ -89,7 +105,7 @@ def _write_doubtful(table: pd.DataFrame, out: Path) -> None:
         if write:
             write([table], file)
         else:
-            write_workbook({"Doubtful labels": table}, file)
+            write_workbook({"Doubtful labels": Sheet(table)}, file)
     print(f"The {len(table):,} label(s) that the model disputes are in {out}, the most doubtful first.")
 
 
@@ -101,7 +117,7 @@ def export(
     if not overwrite:
         check_model_replaceable(out, learn.target, is_export=True)
     if check_on:
-        groups = stream_documents(check_on, learn.text_col, learn.chunker.max_chars, as_paths=True)
-        texts = list(islice((text for group in groups for text in group[TEXT]), 200))
+        groups = stream_documents(check_on, text_col_of(learn.dls.valid_ds), learn.chunker.max_chars)
+        texts = list(islice((text for group in groups for text in group), 200))
     with learn.no_logging():
         return learn.export_onnx(out, int8, texts)

@@ -27,7 +27,7 @@ def item_key(item: str | Sections | Path) -> bytes:
     except (OSError, ValueError):  # reading it will say why
         return b""
 
-# %% ../../nbs/cli/02_kept_answers.ipynb #93001eea
+# %% ../../nbs/cli/02_kept_answers.ipynb #d52c14a5
 class KeptAnswers:
     "A JSON value for each key, in the file `path`."
 
@@ -50,7 +50,7 @@ class KeptAnswers:
         return found and json.loads(found[0])
 
     def add(self, answers: Mapping[bytes, Any]) -> None:
-        rows = [(key, json.dumps(answer)) for key, answer in answers.items()]
+        rows = [(key, json.dumps(answer, default=lambda array: array.tolist())) for key, answer in answers.items()]
         with self._store:
             self._store.executemany("INSERT OR REPLACE INTO answers VALUES (?, ?)", rows)
 

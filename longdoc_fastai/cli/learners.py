@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['recipe_for']
 
-# %% ../../nbs/cli/06_learners.ipynb #8101ab37
+# %% ../../nbs/cli/06_learners.ipynb #0e8f4667
 import json
 import os
 import sys
@@ -16,13 +16,13 @@ from typing import Any
 import click
 from fastai.data.block import CategoryBlock, RegressionBlock
 
-from .sources import is_folder, one_or_several, table_arguments
-from ..targets.labels import NewLabels
+from .sources import one_or_several, table_arguments
+from ..corpus.ledger import NewLabels
 from ..text.web_pages import strip_html
 from ..utils.errors import opening
 from ..workflows.recipes import Recipe
 
-# %% ../../nbs/cli/06_learners.ipynb #154b91f6
+# %% ../../nbs/cli/06_learners.ipynb #3d68da2a
 def _as_arguments(options: dict[str, Any]) -> dict[str, Any]:
     arguments = table_arguments(options)
     if arguments.pop("regression", False):
@@ -48,7 +48,6 @@ def _as_arguments(options: dict[str, Any]) -> dict[str, Any]:
 def recipe_for(source: Path | Sequence[Path], **options: Any) -> Recipe:
     "The recipe of a command with these `options`."
     tables, arguments = one_or_several(source), _as_arguments(options)
-    is_folder(tables, [name for name, value in arguments.items() if value is not False])  # refuses a table's options
     try:
         return Recipe(tables, **arguments)
     except NewLabels as error:

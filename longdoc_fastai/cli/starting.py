@@ -5,23 +5,24 @@
 # %% auto #0
 __all__ = ['start']
 
-# %% ../../nbs/cli/05_starting.ipynb #fe35f922
+# %% ../../nbs/cli/05_starting.ipynb #77dd8417
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from .answer_sheets import answer_sheets, in_review_order, shown_documents
-from .sources import TEXT, check_output, stream_documents, table_arguments
-from ..io.many_documents import listed
+from .answer_sheets import answer_sheets, check_fits_a_sheet
+from .predicting import raise_faults
+from .sources import check_output, stream_documents, table_arguments
+from ..corpus.questions import check_answerable, read_questions, search_words
 from ..io.sheets import write_workbook
-from ..io.tables import is_document_folder
+from ..io.tables import is_document_folder, joined_series
+from ..predict.answers import Answers
 from ..predict.first_pass import first_passages
-from ..targets.questionnaire import read_questions
 from ..utils.errors import MAX_CHARS
 from ..utils.own_output import writing_table
 
-# %% ../../nbs/cli/05_starting.ipynb #c533581b
+# %% ../../nbs/cli/05_starting.ipynb #b0edd565
 def start(
     source: Path,
     questions: Path,
@@ -37,27 +38,19 @@ def start(
         raise ValueError(f"{out} is no workbook. Give --out a name such as answers.xlsx.")
     check_output(out, [source, questions], overwrite)
     asked = read_questions(questions)
-    groups = stream_documents(source, "text", max_chars, as_paths=True, **table_arguments(options))
-    table = pd.concat(groups, ignore_index=True)
-    items = table.pop(TEXT)
-    if not table.shape[1]:
-        table["document"] = table.index + 1
-
-    sought = {question.name: question.search_words for question in asked.questions}
+    check_answerable(asked)
+    items = joined_series(stream_documents(source, "text", max_chars, **table_arguments(options)))
+    check_fits_a_sheet(items, asked)
+    sought = {question.name: search_words(question) for question in asked.questions}
     reading = {"max_chars": max_chars, "allow_scans": allow_scans, "encoding": options.get("encoding")}
-    found = first_passages(items.set_axis(table.index.tolist()), sought, top, **reading)
-    faults, table = found.faults(table.iloc[:, 0]), table.iloc[:, :1].assign(error=found.with_errors().error)
-    documents = shown_documents(in_review_order(table), items, found.passages, asked, target=None)
+    answers = Answers(asked, items, first_passages(items, sought, top, **reading))
     with writing_table(out) as file:
-        write_workbook(answer_sheets(documents, asked, [], out), file)
+        write_workbook(answer_sheets(answers, [], out), file)
 
     folder = f" --folder {source}" if is_document_folder(source) else ""
     print(
-        f"{out} has {len(asked.questions):,} question(s) for each of {len(table) - len(faults):,} document(s). Choose "
-        "the answers for ten documents or more, and in the column mark give the number of the passage that shows each. "
-        f"Then run: longdoc train {out}{folder} --out model --time-limit 10m"
+        f"{out} has {len(asked.questions):,} question(s) for each of {len(items) - len(answers.faults):,} "
+        "document(s). Choose the answers for ten documents or more, from the top, and in the column mark give the "
+        f"number of the passage that shows each. Then run: longdoc train {out}{folder} --out model --time-limit 10m"
     )
-    if faults:
-        raise ValueError(
-            f"{len(faults):,} document(s) could not be read, and have a row with an error:{listed(faults)}"
-        )
+    raise_faults(answers.faults)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['train', 'plan']
 
-# %% ../../nbs/cli/08_training.ipynb #50e750fc
+# %% ../../nbs/cli/08_training.ipynb #f30e9d30
 import re
 import warnings
 from collections.abc import Sequence
@@ -18,10 +18,10 @@ from typing import Any
 
 from fastai.torch_core import rank_distrib, set_seed
 
-from .auto_arch import CHOICE_FILE, adopt_choice, is_auto, read_for_auto
+from .auto_arch import CHOICE_FILE, adopt_choice, is_auto
 from .learners import recipe_for
 from .sources import check_model_replaceable
-from ..data.as_corpus import corpus_of
+from ..data.adopt import corpus_of
 from ..diagnose.planning import Plan
 from ..diagnose.time_budget import MOST_EPOCHS, Budget
 from ..evaluate.report import REPORT_TITLE, Evaluation
@@ -32,10 +32,9 @@ from ..text.tokens import is_saved_model
 from ..train.resume import checkpoint_version
 from ..utils.own_output import check_replaceable
 from ..utils.progress import say
-from ..workflows.candidates import Candidate
 from ..workflows.cross_validation import evaluate_folds
 from ..workflows.recipes import Recipe
-from ..workflows.runs import TrainingRun, final_evaluation, folds_for_few, is_worth_training
+from ..workflows.runs import TrainingRun, final_evaluation, folds_for_few
 
 # %% ../../nbs/cli/08_training.ipynb #c7b868b1
 def _report_file(out: Path) -> Path:
@@ -58,15 +57,15 @@ def _write_report(evaluation: Evaluation | None, file: Path) -> None:
     else:
         print("There is no report, because too few labelled documents are new to the model.")
 
-# %% ../../nbs/cli/08_training.ipynb #78e6d490
+# %% ../../nbs/cli/08_training.ipynb #ce6a7894
 def _check_model_folder(out: Path, recipe: Recipe) -> None:
     corpus = corpus_of(recipe.dls)
     goes_on_in_place = recipe.start is not None and recipe.start.resolve() == out.resolve()
     check_model_replaceable(out, corpus.target, is_export=False, keys=None if goes_on_in_place else corpus.keys)
 
 
-def _read(source: Path | Sequence[Path], options: dict[str, Any]) -> tuple[Recipe, list[Candidate]]:
-    return read_for_auto(source, options) if is_auto(options) else (recipe_for(source, **options), [])
+def _read(source: Path | Sequence[Path], options: dict[str, Any]) -> Recipe:
+    return recipe_for(source, **options | ({"arch": "auto"} if is_auto(options) else {}))
 
 
 def train(
@@ -95,13 +94,15 @@ def train(
     is_of_earlier_release = _has_earlier_checkpoint(out)
     if is_of_earlier_release:  # it goes on with the split and the encoder of that release
         options = {"seed": 0} | ({} if "start" in options else {"arch": DEFAULT_ARCH}) | options
-    recipe, candidates = _read(source, options)
+    recipe = _read(source, options)
     if not overwrite:
         _check_model_folder(out, recipe)
-    budget = Budget.of_job(time_limit, epochs, bool(candidates), usual_epochs=MOST_EPOCHS)
+    budget = Budget.of_job(time_limit, epochs, bool(recipe.candidates), usual_epochs=MOST_EPOCHS)
     budget.keep_back(monotonic() - started_at + 3 + (budget.limit or 0) / 50)  # the last for saving and the report
-    choice = adopt_choice(recipe, candidates, budget, out, n_runs=folds + 1) if candidates else None
-    epochs = 0 if epochs is None and budget.limit and not is_worth_training(recipe, choice) else budget.epochs
+    choice = adopt_choice(recipe, budget, out, n_runs=folds + 1) if recipe.candidates else None
+    # With few labels, the time for five more runs would buy a report and no better model.
+    stays_frozen = recipe.is_few(trains_encoder=True) or (choice and not choice.has_time_to_train)
+    epochs = 0 if epochs is None and budget.limit and stays_frozen else budget.epochs
     run = TrainingRun(
         out, epochs, lr, freeze_epochs, checkpoint_every, split_docs, keep_last, patience, keep_best, None
     )
@@ -160,10 +161,10 @@ def train(
         check_replaceable(report, overwrite)
         _write_report(evaluation, report)
 
-# %% ../../nbs/cli/08_training.ipynb #8dcf5289
+# %% ../../nbs/cli/08_training.ipynb #8995f66a
 def plan(source: Path | Sequence[Path], **options: Any) -> Plan:
     "What training on `source` will cost."
-    recipe, candidates = _read(source, options)
-    if candidates:
-        adopt_choice(recipe, candidates, Budget.of_job(None, None, True, MOST_EPOCHS), out=None)
+    recipe = _read(source, options)
+    if recipe.candidates:
+        adopt_choice(recipe, Budget.of_job(None, None, True, MOST_EPOCHS), out=None)
     return recipe.learner(recipe.dls).plan()

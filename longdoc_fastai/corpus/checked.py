@@ -4,31 +4,35 @@
 
 # %% auto #0
 __all__ = ['FINGERPRINT', 'COPIED', 'text_id', 'CheckedAnswer', 'CheckedTable', 'fingerprint', 'quotes_in', 'is_ticked',
-           'checked_table_in', 'has_checked_columns', 'read_checked', 'AnswerLog']
+           'checked_table_in', 'has_checked_columns', 'read_checked', 'stamp_of', 'current_answers', 'in_random_order',
+           'picked_documents', 'AnswerLog']
 
-# %% ../../nbs/corpus/05_checked.ipynb #d30aeae2
+# %% ../../nbs/corpus/05_checked.ipynb #2645002b
 import csv
 import re
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import warnings
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from filelock import SoftFileLock
 
+from .cells import as_flag, loose_form
+from .kinds import Target
+from .questions import answers_cell, cell_text, questions_in
+from ..io.archives import checksum_of
 from ..io.headers import Table, plain_name
 from ..io.tables import as_text, is_missing, read_rows, with_columns
 from ..io.workbooks import is_error_value
 from ..io.writers import csv_lines, unescape_formulas
-from ..targets.labels import as_flag
-from ..targets.questionnaire import Questionnaire, answers_cell, questions_in
 from ..text.chunks import Sections
 from ..text.keys import text_key
 from ..utils.errors import name_rows
 from ..utils.whole_files import atomic_write, holding
 
-# %% ../../nbs/corpus/05_checked.ipynb #1712d4d8
+# %% ../../nbs/corpus/05_checked.ipynb #e1bfa929
 def text_id(text: str | Sections) -> str:
     "Starts with a letter, so that no spreadsheet takes it for a number."
     return f"t{text_key(text).hex()[:16]}"
@@ -44,6 +48,9 @@ class CheckedAnswer(NamedTuple):
     tick: str = "x"
     text_id: str = ""  # Unless the document is a file
     others: Mapping[Hashable, Any] = {}  # Columns that the person has added, such as a group
+    wording: str = ""  # Of the question, as the person read it
+    stamp: str = ""  # Of the file, likewise
+    is_beside_guess: bool = False  # Whether a model's answer may have drawn them to it
 
     @property
     def cell(self) -> tuple[str, str]:
@@ -54,11 +61,12 @@ class CheckedTable(NamedTuple):
     "What one file holds."
 
     answers: list[CheckedAnswer]  # The last for each cell
-    questionnaire: Questionnaire | None = None
+    asked: Target | None = None
     texts: Mapping[str, str] = {}  # By `text_id`
-    n_unchecked: int = 0  # The answers that are still a model's
+    unchecked: Sequence[CheckedAnswer] = ()  # The answers that are still a model's
+    name: str = "the table"
 
-# %% ../../nbs/corpus/05_checked.ipynb #09528fd6
+# %% ../../nbs/corpus/05_checked.ipynb #4b4fd5b7
 FINGERPRINT = "fingerprint"
 
 
@@ -87,7 +95,7 @@ COPIED = "earlier"
 def is_ticked(cell: Any) -> bool:
     "A remark such as 'wrong' is no tick, and could mean anything."
     word = as_text(cell).strip().lower()
-    if as_flag(word) in (0, 1) or word == "skipped":
+    if as_flag(word) in (0, 1) or word in ("", "skipped"):
         return as_flag(word) == 1
     if word in ("ok", "✓", "✔", COPIED) or word.startswith("again"):
         return True
@@ -100,22 +108,22 @@ def _marks(row: Mapping[Any, Any], has_new_passage: bool) -> list[str]:
         return shown if has_new_passage else []
     if shown and as_flag(given) == 1 and not given.strip().isdecimal():
         return shown
-    if "passage" not in row or not re.fullmatch(r"\d[\d\s,;.]*", given.strip()):
+    if "answers" in row or not re.fullmatch(r"\d[\d\s,;.]*", given.strip()):  # the widget's file has only quotations
         return quotes_in(given)
     numbers = list(map(int, re.findall(r"\d+", given)))
     if not all(1 <= number <= len(shown) for number in numbers):
         raise ValueError(f"the mark is {given!r}, but there are {len(shown)} passage(s). Give a number, or a quotation")
     return [shown[number - 1] for number in numbers]
 
-# %% ../../nbs/corpus/05_checked.ipynb #2bdbfb7f
+# %% ../../nbs/corpus/05_checked.ipynb #5729a306
 _OWN_COLUMNS = ["text_id", "wording", "answers", "absent", "column", "mark", "page", "passage", "flagged", "confidence"]
-_OWN_COLUMNS += ["checked", "caution", "error", FINGERPRINT]
+_OWN_COLUMNS += ["checked", "caution", "error", "bytes", FINGERPRINT]
 _NEEDED = ["question", "answer"]
 _TELLING = ("mark", FINGERPRINT)  # with either, the table is ours
 
 
-def _checked_answer(row: Mapping[Any, Any], first: Hashable, is_workbook: bool) -> CheckedAnswer | None:
-    "The person's part of `row`, if it has one."
+def _checked_answer(row: Mapping[Any, Any], first: Hashable, is_workbook: bool) -> tuple[CheckedAnswer, bool]:
+    "The answer in `row`, and whether it is a person's."
     document, question = (as_text(row[name]) for name in (first, "question"))
     written = as_text(row.get(FINGERPRINT)).strip().split("-")
     now = fingerprint(document, question, row["answer"], row.get("passage")).split("-")
@@ -134,23 +142,25 @@ def _checked_answer(row: Mapping[Any, Any], first: Hashable, is_workbook: bool) 
             "the document or the question is not as it was written. If the sheet was sorted without its hidden "
             f"column {FINGERPRINT!r}, undo that. Otherwise tick the row, or delete it"
         )
-    elif is_ours and written[1] == now[1] and not marks:
-        return None
+    is_checked = is_ticked(tick) or not is_ours or written[1] != now[1] or bool(marks)
     answer = unescape_formulas(row["answer"]) if isinstance(row["answer"], str) else row["answer"]
-    if is_error_value(answer) or (marks and is_missing(answer)):
+    if is_checked and (is_error_value(answer) or (marks and is_missing(answer))):
         raise ValueError("the answer is missing, or is a failed formula. Choose one")
-    others = {name: cell for name, cell in row.items() if name not in (first, *_NEEDED, *_OWN_COLUMNS)}
-    return CheckedAnswer(
+    found = CheckedAnswer(
         unescape_formulas(document),
-        unescape_formulas(question).strip(),
+        cell_text(question),
         None if is_missing(answer) else answer,
         tuple(marks),
         tick,
-        as_text(row.get("text_id")).strip(),
-        others,
+        cell_text(row.get("text_id")),
+        {name: cell for name, cell in row.items() if name not in (first, *_NEEDED, *_OWN_COLUMNS)},
+        cell_text(row.get("wording")),
+        cell_text(row.get("bytes")),
+        not is_missing(row.get("confidence")) or tick.startswith(("again", COPIED)),
     )
+    return found, is_checked
 
-# %% ../../nbs/corpus/05_checked.ipynb #f3b5ae7a
+# %% ../../nbs/corpus/05_checked.ipynb #07b0ea34
 def _other_sheet(table: Table, columns: list[str], name: str) -> list[dict[Hashable, Any]]:
     if name not in table.found.get("sheets", ()):
         return []
@@ -168,21 +178,25 @@ def checked_table_in(
     rows: Sequence[tuple[Any, Mapping[Any, Any]]], where: object, is_workbook: bool = False
 ) -> CheckedTable:
     "What a person has checked among these numbered `rows`."
-    answers: dict[tuple[str, str], CheckedAnswer] = {}
-    n_unchecked, names = 0, list(rows[0][1]) if rows else []
+    answers, unchecked, asked, names = dict[Any, CheckedAnswer](), [], {}, list(rows[0][1]) if rows else []
     first = next((name for name in names if plain_name(name) in ("file", "document")), names[0] if names else None)
     for number, row in rows:
+        if is_missing(row["question"]):
+            continue
         try:
-            found = None if is_missing(row["question"]) else _checked_answer(row, first, is_workbook)
+            found, is_checked = _checked_answer(row, first, is_workbook)
         except ValueError as error:
             raise ValueError(f"In {name_rows([number])} of {where}, {error}.") from None
-        if found:
-            answers.pop(found.cell, None)
+        asked[found.question] = {"wording": ""} | dict(row)
+        if is_checked:
+            if (earlier := answers.pop(found.cell, None)) and earlier.answer is not None:
+                found = found._replace(is_beside_guess=earlier.is_beside_guess)
             answers[found.cell] = found
-        n_unchecked += not found and not is_missing(row["answer"])
-    last_of_each = {as_text(row["question"]): row for _, row in rows if not is_missing(row["question"])}
-    asked = [{"wording": ""} | dict(row) for row in last_of_each.values()]
-    return CheckedTable(list(answers.values()), questions_in(asked, may_repeat=True), n_unchecked=n_unchecked)
+        elif found.answer is not None:
+            unchecked.append(found)
+    return CheckedTable(
+        list(answers.values()), questions_in(asked.values(), may_repeat=True), {}, unchecked, str(where)
+    )
 
 
 def has_checked_columns(names: Iterable[Any]) -> bool:
@@ -198,15 +212,76 @@ def read_checked(table: Table) -> CheckedTable | None:
         return None
     found = checked_table_in(list(read_rows(replace(own, optional=_OWN_COLUMNS))), table.path, "sheets" in own.found)
     if listed := _other_sheet(own, ["question"], "Questions"):
-        found = found._replace(questionnaire=questions_in(listed))
+        found = found._replace(asked=questions_in(listed))
     return found._replace(texts=_texts(own))
 
-# %% ../../nbs/corpus/05_checked.ipynb #62575328
+# %% ../../nbs/corpus/05_checked.ipynb #853af8cc
+def stamp_of(path: Path) -> str:
+    "What tells a file from another of the same name. It starts with a letter, so that it stays a text."
+    with suppress(OSError, ValueError):
+        return f"h{text_key(checksum_of(path)).hex()[:12]}"
+    return ""
+
+
+def _is_replaced(path: Path, stamp: str) -> bool:
+    if stamp.isdecimal():  # its size, which release 0.3.0 noted
+        return path.is_file() and str(path.stat().st_size) != stamp
+    return bool(stamp) and stamp_of(path) not in ("", stamp)
+
+
+def current_answers(
+    table: CheckedTable,
+    wordings: Mapping[Any, str],  # Of the questions as they are asked now
+    find: Callable[[str], tuple[str, Path]] | None,  # The whole name and the path of the file that a name means
+) -> CheckedTable:
+    "`table`, with the files under their whole names, and without the answers to those that were replaced."
+    now = {as_text(name): text for name, text in wordings.items()}
+    for name, then in dict.fromkeys((one.question, one.wording) for one in table.answers if one.answer is not None):
+        if then and loose_form(now.get(name, then)) != loose_form(then):
+            warnings.warn(
+                f"In {table.name}, {name!r} was answered as {then!r}, and it is now {now[name]!r}. Those answers still "
+                "count. If the meaning has changed, give the question a new name.",
+                stacklevel=1,
+            )
+    if find is None:
+        return table
+    files = {one.document: find(one.document) for one in [*table.answers, *table.unchecked] if not one.text_id}
+    stamps = {(one.document, one.stamp) for one in table.answers if one.answer is not None and not one.text_id}
+    if replaced := {(name, stamp) for name, stamp in stamps if _is_replaced(files[name][1], stamp)}:
+        warnings.warn(
+            f"{len(replaced):,} file(s), such as {min(replaced)[0]!r}, have changed since they were labelled, so their "
+            f"answers in {table.name} are left out. If those still hold, empty their cells in the column bytes.",
+            stacklevel=1,
+        )
+
+    def renamed(answers: Iterable[CheckedAnswer]) -> list[CheckedAnswer]:
+        kept = (one for one in answers if (one.document, one.stamp) not in replaced)
+        return [one if one.text_id else one._replace(document=files[one.document][0]) for one in kept]
+
+    return table._replace(answers=renamed(table.answers), unchecked=renamed(table.unchecked))
+
+# %% ../../nbs/corpus/05_checked.ipynb #e92f3f85
+def in_random_order(keys: Iterable[str]) -> list[str]:
+    "The documents with these `keys`, in an order that a restart or a new document doesn't change."
+    return sorted(keys, key=text_key)
+
+
+def picked_documents(tables: Sequence[CheckedTable]) -> set[str]:
+    "The keys of those that may have been checked because a model was unsure of them."
+    answers = [one for table in tables for one in table.answers if one.answer is not None]
+    still_open = {one.cell for table in tables for one in table.unchecked} - {one.cell for one in answers}
+    gap = min((text_key(key) for key, _ in still_open), default=b"\xff" * 17)
+    fair = (
+        one for one in answers if not one.is_beside_guess or (text_key(one.cell[0]) < gap and "again" not in one.tick)
+    )
+    return {one.cell[0] for one in answers} - {one.cell[0] for one in fair}
+
+# %% ../../nbs/corpus/05_checked.ipynb #ad0aea98
 class AnswerLog:
     "A CSV file that answers are added to."
 
-    def __init__(self, path: Path, questionnaire: Questionnaire, are_files: bool) -> None:
-        self.path, self.questionnaire = path.absolute(), questionnaire
+    def __init__(self, path: Path, asked: Target, are_files: bool) -> None:
+        self.path, self.asked = path.absolute(), asked
         self._known: bytes | None = None  # The content, as this log last wrote it
         self.columns = [
             "file" if are_files else "document",
@@ -251,13 +326,8 @@ class AnswerLog:
 
     def add(self, one: CheckedAnswer) -> None:
         "While `editing`. When this returns, the answer is on disk."
-        asked = self.questionnaire
-        question, answer = asked.by_name[one.question], as_text(one.answer)
-        facts = (
-            question.wording,
-            answers_cell(question.answers),
-            asked.absent,
-            asked.column,
-            one.text_id or one.others.get("bytes"),
-        )
-        self._append(csv_lines([[one.document, one.question, answer, one.tick, "\n\n".join(one.marks), *facts]]))
+        asked = self.asked
+        question = next(question for question in asked.questions if question.name == one.question)
+        cells = [one.document, one.question, as_text(one.answer), one.tick, "\n\n".join(one.marks), question.wording]
+        cells += [answers_cell(question.answers), asked.absent, asked.list_column, one.text_id or one.stamp]
+        self._append(csv_lines([cells]))

@@ -5,18 +5,18 @@
 # %% auto #0
 __all__ = ['holds_predictions', 'wide_sheet', 'checked_in_wide']
 
-# %% ../../nbs/corpus/06_wide_answers.ipynb #30ff0a3c
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+# %% ../../nbs/corpus/06_wide_answers.ipynb #eee25742
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from .cells import as_flag, as_labels, loose_form, parsed
 from .checked import CheckedAnswer, CheckedTable, is_ticked, text_id
 from ..io.headers import Table
 from ..io.tables import as_text, find_column, is_list, is_missing, read_rows, with_columns
-from ..targets.labels import as_flag, loose_form, parsed_list
 
 # %% ../../nbs/corpus/06_wide_answers.ipynb #92a9ee7a
 def holds_predictions(names: Iterable[Any], beside: str = "n_tokens") -> bool:
@@ -34,14 +34,9 @@ def wide_sheet(table: Table) -> pd.DataFrame | None:
     df = pd.DataFrame(list(rows.values()), list(rows), dtype=object)
     return df if holds_predictions(df.columns) else None
 
-# %% ../../nbs/corpus/06_wide_answers.ipynb #03ed1310
-def _plain(cell: Any) -> str:
-    return loose_form(as_text(cell))
-
-
+# %% ../../nbs/corpus/06_wide_answers.ipynb #75c2bbd8
 def _as_set(cell: Any, delimiter: str) -> set[str]:
-    listed = parsed_list(cell)
-    return {_plain(one) for one in (listed if is_list(listed) else as_text(cell).split(delimiter))} - {""}
+    return set(map(loose_form, as_labels(cell, delimiter)))
 
 
 def _changed_classes(df: pd.DataFrame, cells: pd.Series, predicted: pd.Series, prefix: str) -> list[Any]:
@@ -51,7 +46,7 @@ def _changed_classes(df: pd.DataFrame, cells: pd.Series, predicted: pd.Series, p
     likeliest = df[names].astype(float).idxmax(axis=1).map(str).str.removeprefix(prefix) if names else predicted
     changed = []
     for row, label, prediction, own in zip(df.index, cells, predicted, likeliest, strict=True):
-        edits = {_plain(one): one for one in (prediction, label) if _plain(one) not in (_plain(own), "")}
+        edits = {loose_form(one): one for one in (prediction, label) if loose_form(one) not in (loose_form(own), "")}
         if len(edits) > 1:
             raise ValueError(
                 f"Row {row} has two corrections, {label!r} and {prediction!r}. Keep the one in {cells.name!r}."
@@ -78,60 +73,60 @@ def _changes(df: pd.DataFrame, column: Hashable, place: int, n_columns: int, del
         own = [as_text(cell).split(";") for cell in df.prediction]
         pairs = zip(cells, (row if n_columns == 1 else row[place] for row in own), strict=True)
         return [
-            None if is_missing(cell) or np.allclose(np.array(parsed_list(cell), float), np.array(one, float)) else cell
+            None if is_missing(cell) or np.allclose(np.array(parsed(cell), float), np.array(one, float)) else cell
             for cell, one in pairs
         ]
-    if n_columns == 1 and not (delimiter or all(is_list(parsed_list(cell)) for cell in cells)):
+    if n_columns == 1 and not (delimiter or all(is_list(parsed(cell)) for cell in cells)):
         return _changed_classes(df, cells, df.prediction, "p_")
 
     def changed(label: str, flags: Iterable[Any]) -> np.ndarray:
-        predicted = np.array([_plain(label) in _as_set(cell, ";") for cell in df.prediction])
+        predicted = np.array([loose_form(label) in _as_set(cell, ";") for cell in df.prediction])
         return _changed_flags(np.array(list(flags), float), predicted, df[f"p_{label}"].to_numpy(float))
 
     if n_columns > 1:
         found = changed(labels[place], (np.nan if is_missing(cell) else as_flag(cell) for cell in cells))
         return [None if np.isnan(flag) else flag for flag in found]
     lists = [_as_set(cell, delimiter or ";") for cell in cells]
-    flags = np.array([[_plain(label) in own for label in labels] for own in lists])
+    flags = np.array([[loose_form(label) in own for label in labels] for own in lists])
     edits = np.stack([changed(label, flags[:, i]) for i, label in enumerate(labels)], axis=1)
-    known, final = set(map(_plain, labels)), np.where(np.isnan(edits), flags, edits) > 0
+    known, final = set(map(loose_form, labels)), np.where(np.isnan(edits), flags, edits) > 0
     return [
         [*np.array(labels)[has_it].tolist(), *sorted(own - known)] if own - known or not np.isnan(row).all() else None
         for own, row, has_it in zip(lists, edits, final, strict=True)
     ]
 
-# %% ../../nbs/corpus/06_wide_answers.ipynb #d7669848
+# %% ../../nbs/corpus/06_wide_answers.ipynb #1b9a68d0
 def checked_in_wide(
     df: pd.DataFrame,
     first_col: Hashable,  # Of the files' names or of the texts
     label_cols: Sequence[Hashable],
     are_files: bool,
-    options: Mapping[str, Any],  # Of `from_df`
+    delimiter: str | None = None,
+    valid_col: Hashable | None = None,
 ) -> CheckedTable:
     "What a person has checked in a table of predictions."
     df = df[df.error.map(is_missing)] if "error" in df else df
     first = df.columns[0] if are_files and first_col not in df else find_column(df, first_col, "text_col")
     ticks = df.get("checked", pd.Series("", df.index)).map(is_ticked) | ("n_chunks" not in df)
-    if options.get("valid_col") in df:
-        ticks |= df[options["valid_col"]].map(
-            lambda cell: as_flag(cell) == 1 or _plain(cell).startswith(("val", "dev", "test"))
+    if valid_col in df:
+        ticks |= df[valid_col].map(
+            lambda cell: as_flag(cell) == 1 or loose_form(cell).startswith(("val", "dev", "test"))
         )
     names = df[first].map(as_text).tolist()
     ids = [""] * len(df) if are_files else list(map(text_id, names))
-    others = df[[name for name in map(options.get, ("valid_col", "group_col", "evidence_col")) if name in df]]
+    own = ("p_", "prediction", "label_", "n_tokens", "n_chunks", "checked")
+    others = df[[name for name in df if name != first and not str(name).startswith(own)]].to_dict("records")
 
-    answers = []
+    answers, unchecked = list[CheckedAnswer](), list[CheckedAnswer]()
     for place, name in enumerate(label_cols):
         # A label column that had the name of one of ours was given a prefix.
         column = find_column(df, f"label_{name}" if f"label_{name}" in df else name, "label_col")
-        changes = _changes(df, column, place, len(label_cols), options.get("label_delim"))
+        changes = _changes(df, column, place, len(label_cols), delimiter)
         for row, change in enumerate(changes):
             answer = df[column].iloc[row] if change is None and ticks.iloc[row] else change
-            if isinstance(answer, str) and options.get("label_delim") and not answer.strip():
+            if isinstance(answer, str) and delimiter and not answer.strip():
                 answer = []
-            if not is_missing(answer):
-                document = names[row] if are_files else as_text(df.iloc[row, 0])
-                answers.append(
-                    CheckedAnswer(document, as_text(name), answer, (), "x", ids[row], dict(others.iloc[row]))
-                )
-    return CheckedTable(answers, None, dict(zip(ids, names, strict=True)), len(df) * len(label_cols) - len(answers))
+            document = names[row] if are_files else as_text(df.iloc[row, 0])
+            found = CheckedAnswer(document, as_text(name), answer, (), "x", ids[row], others[row])
+            (unchecked if is_missing(answer) else answers).append(found)
+    return CheckedTable(answers, None, dict(zip(ids, names, strict=True)), unchecked)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['in_words', 'Work', 'Schedule', 'Costs', 'measure_costs']
 
-# %% ../../nbs/diagnose/01_costs.ipynb #67b9a758
+# %% ../../nbs/diagnose/01_costs.ipynb #41c00a5e
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
@@ -25,7 +25,7 @@ from longdoc_fastai.diagnose.speeds import (
 )
 from ..model.backend import TorchBackend
 from ..scoring.blend import SCORERS
-from ..targets.likelihood import Likelihood
+from ..scoring.likelihood import Likelihood
 from ..tune.second_phase import recentring_sample
 from ..tune.warm_up import warm_up_epochs
 

@@ -6,7 +6,7 @@
 __all__ = ['Probe', 'probing', 'count_layer_weights', 'Speeds', 'measure_speeds', 'loader_seconds', 'ScorerSpeeds',
            'measure_scorers', 'Exchange']
 
-# %% ../../nbs/diagnose/00_speeds.ipynb #4720c456
+# %% ../../nbs/diagnose/00_speeds.ipynb #3703ba67
 import math
 import random
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -29,8 +29,8 @@ from ..model.backend import TorchBackend
 from ..model.classifier import ChunkedClassifier
 from ..model.devices import synchronize
 from ..scoring.blend import SCORERS
+from ..scoring.likelihood import Likelihood
 from ..scoring.stems import pieces_of
-from ..targets.likelihood import Likelihood
 from ..text.chunks import PAD, Chunker, Document
 from ..tune.blend_fit import one_thread
 from ..utils.attributes import replaced

@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['strongest', 'explanation_html', 'Explanation', 'explain_text']
 
-# %% ../../nbs/evaluate/06_explanation.ipynb #67d4922c
+# %% ../../nbs/evaluate/06_explanation.ipynb #625e5618
 import re
 from bisect import bisect_left
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,11 +16,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from .answers_page import answers_html, answers_of, caption_of
+from .answers_page import answer_rows, answers_html, caption_of, cautions_for
 from .pages import render, save_page
+from ..io.reading import ocr_pages_of
+from ..predict.answers import Answers, facts_of
 from ..predict.effects import HeadGradient, all_effects
 from ..predict.passages import Reading
 from ..predict.pipeline import CutText, DocumentPipeline
+from ..storage.record import ValidationRecord
 from ..text.chunks import Chunker, Sections, report_dropped, sections_of
 from ..text.sentences import sentences_around
 from ..utils.errors import did_you_mean
@@ -87,7 +90,7 @@ def explanation_html(
         passages=[_passage(row, sections) for row in strongest(chunks).to_dict("records")],
     )
 
-# %% ../../nbs/evaluate/06_explanation.ipynb #b8241034
+# %% ../../nbs/evaluate/06_explanation.ipynb #bdfc6c83
 @dataclass(frozen=True, repr=False, eq=False)
 class Explanation:
     "The effect of each chunk of one document on one label. It displays itself."
@@ -101,12 +104,15 @@ class Explanation:
     is_probability: bool
     dropped_tokens: int = 0  # Those that `max_chunks` left unread
     answers: pd.DataFrame | None = None  # With several questions or labels, unless one was asked for: all of them
+    own_answer: pd.DataFrame | None = None  # Otherwise the one to the question of `label`
+    title: str = ""  # Of `label`
+    cautions: Sequence[str] = ()
+    about: str = ""
 
     @property
     def _heading(self) -> str:
-        return (
-            f"{self.label}: probability {self.value:.1%}" if self.is_probability else f"{self.label}: {self.value:.6g}"
-        )
+        value = f"probability {self.value:.1%}" if self.is_probability else f"{self.value:.6g}"
+        return f"{self.title or self.label}: {value}"
 
     @property
     def _note(self) -> str:
@@ -127,24 +133,27 @@ class Explanation:
     def _answers_in_words(self, answers: pd.DataFrame) -> Iterator[str]:
         has_pages = any("\f" in text for text in sections_of(self.text))
         for row in answers.to_dict("records"):
-            yield f"{row['name']}: {row['answer']} ({row['sure']:.0%} sure)"
+            yield f"{row['name']}: {row['answer']} ({row['remark']})"
             if row["passage"]:
                 yield f"    {caption_of(row, has_pages)}: {_start_of(row['passage'])}"
 
     def __repr__(self) -> str:
         if self.answers is not None:
-            return "\n".join(self._answers_in_words(self.answers))
+            return "\n".join([*self.cautions, *self._answers_in_words(self.answers)])
         rows = strongest(self.chunks).to_dict("records")
         pages = [f"page {row['page']:,}, " if "page" in row else "" for row in rows]
         lines = (
             f"{row['score']:+9.3g}  {page}{row['start']:,} to {row['end']:,}: {self._sentences(row)}"
             for page, row in zip(pages, rows, strict=True)
         )
-        return "\n".join([self._heading, self._note, *lines])
+        return "\n".join([*self.cautions, self._heading, self._note, *lines])
 
     def _repr_html_(self) -> str:
         effects = explanation_html(sections_of(self.text), self.chunks, self._heading, self._note)
-        return effects if self.answers is None else answers_html(sections_of(self.text), self.answers, effects)
+        rows = self.own_answer if self.answers is None else self.answers
+        if rows is None:
+            return effects
+        return answers_html(sections_of(self.text), rows, self.cautions, self.about, effects, self.answers is None)
 
     def save(self, path: str | Path) -> None:
         "Write it as one self-contained HTML page."
@@ -166,7 +175,7 @@ def _output_of(label: Any, names: list[Any], by_position: bool) -> int:
         return int(label)
     raise ValueError(f"The model has no label {label!r}. Choose one of {names}.{did_you_mean(label, names)}")
 
-# %% ../../nbs/evaluate/06_explanation.ipynb #6afe1207
+# %% ../../nbs/evaluate/06_explanation.ipynb #360f7366
 def _chunk_table(chunker: Chunker, document: CutText, scores: np.ndarray, has_sections: bool) -> pd.DataFrame:
     sections, places = document.cleaned.texts, chunker.locate(document.cleaned, chunker.kept_spans(document))
     table = pd.DataFrame([(start, end) for _, start, end in places], columns=["start", "end"])
@@ -188,7 +197,9 @@ def explain_text(
     text: str | Sections,
     label: Any,  # By default the most probable, or a regression's first number
     original: str | Sections,  # The text before any getter
-    descriptions: Mapping[Any, str],
+    record: ValidationRecord | None,
+    threshold: Any,
+    about: str,
 ) -> Explanation:
     "The `Explanation` of `label` for `text`."
     chunker, target, has_sections = pipeline.chunker, pipeline.target, isinstance(text, Sections)
@@ -197,8 +208,14 @@ def explain_text(
     report_dropped(chunker, [(len(document.ids), chunker.dropped_tokens(document))])
     reading = Reading(pipeline, document, pipeline.backend.vectors(chunker.batch([document]))[0])
     effects, values = reading.effects, reading.outputs[0].tolist()
-    shows_all = label is None and bool(target.choices or target.has_threshold)
-    output = max(candidates, key=values.__getitem__)
+    output, shows_all = (
+        max(candidates, key=values.__getitem__),
+        label is None and bool(target.choices or target.has_threshold),
+    )
+    found = {"outputs": reading.outputs[0], "decoded": reading.decoded[0], "ocr_pages": ocr_pages_of(text)}
+    found |= facts_of(document, chunker, record) | {"passages": list(reading.passages(top=1, nearest=True))}
+    answers = Answers(target, pd.Series([text], dtype=object), [found], record)
+    rows, own = answer_rows(answers, threshold), [i for i, one in enumerate(target.questions) if output in one.outputs]
     return Explanation(
         _chunk_table(chunker, document, all_effects(effects, output, head_gradient), has_sections),
         text=document.cleaned if has_sections else document.cleaned.texts[0],
@@ -207,5 +224,9 @@ def explain_text(
         value=values[output],
         is_probability=bool(target.labels),
         dropped_tokens=chunker.dropped_tokens(document),
-        answers=answers_of(reading, descriptions) if shows_all else None,
+        answers=rows if shows_all else None,
+        own_answer=rows.loc[own],
+        title=target.title_of(output),
+        cautions=cautions_for(answers),
+        about=about,
     )

@@ -6,27 +6,28 @@
 __all__ = ['NothingToScore', 'Measured', 'measure', 'caveats', 'count_folded', 'evaluation_of', 'score_to_quote', 'doubts_in',
            'stored_record']
 
-# %% ../../nbs/evaluate/04_measuring.ipynb #534c4ae4
+# %% ../../nbs/evaluate/04_measuring.ipynb #17d095be
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import pandas as pd
 
 from ..corpus.documents import Corpus
+from ..corpus.kinds import Target
+from .pages import about_page
 from .report import Evaluation
 from .scores import Scores
+from ..model.encoders import EncoderChunker
 from ..predict.pipeline import Backend
 from ..predict.review import STORED_SHARES, outlook_for, outlooks_of
 from ..predict.shortcut import Shortcut
 from ..storage.record import ScoredRows, ValidationRecord
-from ..targets.kinds import Target
 from ..tune.encoder_scorer import EncoderScorer
 from ..tune.validation_record import score_rows
-from ..utils.errors import OWN_ANSWERS
 
-# %% ../../nbs/evaluate/04_measuring.ipynb #9a365e78
+# %% ../../nbs/evaluate/04_measuring.ipynb #edbe0734
 class NothingToScore(ValueError):
     "No row of a table is both labelled and new to the model."
 
@@ -61,9 +62,9 @@ def measure(encoder: EncoderScorer, corpus: Corpus, known: ScoredRows | None, sh
     scored = score_rows(encoder, rows[is_used], known, shows_progress)
     # Each group goes by its lowest key, so that the order of a table doesn't change the bootstrap's draws.
     groups = pd.Series(scored.keys).groupby(corpus.groups.numbers[corpus.is_valid][is_used]).transform("min").to_numpy()
-    return Measured(list(rows[is_used].names), replace(scored, groups=groups), notes)
+    return Measured(rows[is_used].shown_names, replace(scored, groups=groups), notes)
 
-# %% ../../nbs/evaluate/04_measuring.ipynb #ca4a63e5
+# %% ../../nbs/evaluate/04_measuring.ipynb #b272c15e
 def caveats(rows: ScoredRows, record: ValidationRecord | None, has_history: bool) -> Iterator[str]:
     "What the reader should know of the scores of `rows`."
     if not has_history:
@@ -74,6 +75,16 @@ def caveats(rows: ScoredRows, record: ValidationRecord | None, has_history: bool
     if n_folded := count_folded(rows, record):
         some = "These documents" if n_folded == len(rows) else f"{n_folded:,} of these documents"
         yield f"{some} were for training. Each was scored by a model that was fitted without its fold."
+    if n_picked := rows.are_picked.sum():
+        fate = (
+            "They are left out of the figures"
+            if len(rows.fair) < len(rows)
+            else "Too few others are labelled to leave them out"
+        )
+        yield (
+            f"{n_picked:,} document(s) were checked because a model was unsure of them, and are harder than new ones. "
+            f"{fate}. Every third document of a workbook is a random one: check all of its answers, from the top down."
+        )
     sizes = np.unique(rows.groups, return_counts=True)[1]
     if (sizes > 1).any():
         yield (
@@ -86,7 +97,7 @@ def count_folded(rows: ScoredRows, record: ValidationRecord | None) -> int:
     "How many of `rows` have their scores from the folds of the training rows."
     return int(np.isin(rows.keys, record.training.keys).sum()) if record and record.training else 0
 
-# %% ../../nbs/evaluate/04_measuring.ipynb #48a84f09
+# %% ../../nbs/evaluate/04_measuring.ipynb #90e7dc69
 def evaluation_of(
     encoder: EncoderScorer, corpus: Corpus, record: ValidationRecord | None, n_unread: int, shows_progress: bool
 ) -> Evaluation:
@@ -100,8 +111,6 @@ def evaluation_of(
         raise NothingToScore(f"No row can be scored. {why} Pass documents that it has not met, or cross-validate.")
     has_history = len(corpus.train) + len(corpus.history.training_keys) > 0
     notes = [*caveats(rows, record, has_history), *measured.notes]
-    if not corpus.valid.are_checked:
-        notes.append(OWN_ANSWERS)
 
     by_words, review_note = None, None
     if not np.isnan(rows.outputs_of_words).any():
@@ -120,6 +129,7 @@ def evaluation_of(
         curve=record.curve if record else None,
         notes=notes,
         review_note=review_note,
+        about=about_page(corpus.history.arch, cast(EncoderChunker, encoder.chunker).arch, corpus.source),
         may_share_groups=may_share_groups or bool(record and record.may_share_groups and are_recorded.any()),
     )
 
@@ -127,6 +137,7 @@ def evaluation_of(
 def score_to_quote(record: ValidationRecord, target: Target, decode: Callable[..., Any]) -> str | None:
     "That of the report, with its rows, if they are enough."
     rows, name = (record.validation, "validation") if len(record.validation) else (record.current_rows, "held-out")
+    rows = rows.fair
     figures = Scores(target, rows.given(decode), rows.targets, rows.groups) if len(rows) else None
     if not (figures and figures.has_enough) or record.may_share_groups:
         return None
@@ -146,13 +157,13 @@ def doubts_in(
         raise NothingToScore("The model was trained on all of these rows, and has no held-out scores for them.")
     return pd.concat(tables).sort_values(tables[0].columns[-1], ascending=False, kind="stable")
 
-# %% ../../nbs/evaluate/04_measuring.ipynb #040a4ae8
+# %% ../../nbs/evaluate/04_measuring.ipynb #bf80c2f8
 def _conclusions(rows: ScoredRows, target: Target, decode: Callable[..., Any]) -> dict[str, Any]:
     rows = rows[rows.have_labels]
-    figures = Scores(target, rows.given(decode), rows.targets, rows.groups)
+    figures = Scores(target, (fair := rows.fair).given(decode), fair.targets, fair.groups)
     outlooks = outlooks_of(STORED_SHARES, rows, target, decode) if target.labels else []
     return {
-        "n_rows": len(rows),
+        "n_rows": len(fair),
         "scores": figures.summary().to_dict() if figures.has_enough else {},
         "outlooks": outlooks,
     }

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['REPORT_TITLE', 'Evaluation']
 
-# %% ../../nbs/evaluate/03_report.ipynb #f5e80c8a
+# %% ../../nbs/evaluate/03_report.ipynb #f96cb1e0
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,13 +16,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ..corpus.kinds import YES, Target
 from .pages import render, save_page
 from .scores import Scores, calibration_table
 from .verdict import curve_in_words, figure_in_words, overview_of, verdict_on
-from ..storage.record import ScoredRows
-from ..targets.kinds import Target
+from ..storage.record import ScoredRows, fair_sample
 
-# %% ../../nbs/evaluate/03_report.ipynb #38649702
+# %% ../../nbs/evaluate/03_report.ipynb #ebed1774
 def _number_errors(target: Target, given: np.ndarray, true: np.ndarray) -> tuple[np.ndarray, dict[str, Any]]:
     rows, places = np.indices(true.shape).reshape(2, -1)
     columns = {"label": true.ravel(), "prediction": given.ravel(), "error": abs(given - true).ravel()}
@@ -34,21 +34,18 @@ def _wrong_answers(
 ) -> tuple[np.ndarray, dict[str, Any]]:
     right, known = target.are_right(given, true)
     rows, places = (known & ~right).nonzero()
-    columns: dict[str, Any] = {}
-    if target.has_threshold:
-        columns["label"] = [target.labels[place] for place in places]
-        columns |= {"is_labelled": true[rows, places] > 0.5, "is_predicted": given[rows, places] > 0.5}
+    label, prediction = (target.answers_in(one)[rows, places] for one in (true, given))
+    if target.groups:
+        columns: dict[str, Any] = {"question": [target.columns[place] for place in places]} if target.choices else {}
+        columns |= {"label": label.tolist(), "prediction": prediction.tolist()}
     else:
-        answers = [answer for some in target.choices for answer in some] or target.labels
-        if target.choices:
-            columns["question"] = [target.columns[place] for place in places]
-        columns["label"] = [answers[output] for output in true[rows, places]]
-        columns["prediction"] = [answers[output] for output in given[rows, places]]
+        columns = {"label": [target.labels[place] for place in places]}
+        columns |= {"is_labelled": label == YES, "is_predicted": prediction == YES}
     return rows, columns | {"confidence": target.confidences(outputs, given)[rows, places].astype(float)}
 
 
 def _confusion(target: Target, given: np.ndarray, true: np.ndarray) -> dict[Any, pd.DataFrame]:
-    if target.has_threshold:
+    if not target.groups:
         is_given, yes, no = given > 0.5, true > 0.5, true == 0
         cases = {"found": is_given & yes, "missed": ~is_given & yes}
         cases |= {"false alarm": is_given & no, "rightly absent": ~is_given & no}
@@ -88,7 +85,7 @@ def _plot_of(target: Target, curve: np.ndarray) -> dict[str, Any]:
     ]
     return {"points": points, "text": curve_in_words(target, curve)}
 
-# %% ../../nbs/evaluate/03_report.ipynb #7a512868
+# %% ../../nbs/evaluate/03_report.ipynb #8967014f
 REPORT_TITLE = "longdoc_fastai evaluation"
 
 
@@ -106,6 +103,7 @@ class Evaluation:
     notes: Sequence[str] = ()  # Why the figures may flatter, and which rows they leave out
     review_note: str | None = None
     may_share_groups: bool = False  # With the documents that the model was trained on
+    about: str = ""  # The model, the data and the date
 
     @property
     def outputs(self) -> np.ndarray:
@@ -116,8 +114,17 @@ class Evaluation:
         return self.rows.targets
 
     @cached_property
+    def _counts(self) -> np.ndarray:
+        return fair_sample(self.rows.are_picked)
+
+    @property
+    def _answers(self) -> tuple[np.ndarray, np.ndarray]:
+        "Those that were given and those that are true, of the rows that the figures count."
+        return self.given[self._counts], self.true[self._counts]
+
+    @cached_property
     def _figures(self) -> Scores:
-        return Scores(self.target, self.given, self.true, self.rows.groups)
+        return Scores(self.target, *self._answers, self.rows.groups[self._counts])
 
     @property
     def has_enough(self) -> bool:
@@ -136,14 +143,14 @@ class Evaluation:
     @cached_property
     def overview(self) -> pd.DataFrame:
         "One line for each question or label, with a remark where the model tells nothing."
-        return overview_of(self.target, self.given, self.true)
+        return overview_of(self.target, *self._answers)
 
     @cached_property
     def calibration(self) -> pd.DataFrame | None:
         "How often the answers of each confidence are right; for several labels, how often such a label is there."
         if not self.target.labels:
             return None
-        return calibration_table(*self.target.claims(self.outputs, self.given, self.true))
+        return calibration_table(*self.target.claims(self.outputs[self._counts], *self._answers))
 
     @cached_property
     def summary(self) -> pd.Series:
@@ -164,7 +171,9 @@ class Evaluation:
         "Each metric with its 95% interval, beside that of the word scorer alone and of a constant answer."
         columns: list[Any] = [self._figures.summary().rename("model"), self._figures.intervals(self.is_by_folds)]
         if self.given_by_words is not None:
-            columns.append(Scores(self.target, self.given_by_words, self.true).summary().rename("words alone"))
+            columns.append(
+                Scores(self.target, self.given_by_words[self._counts], self._answers[1]).summary().rename("words alone")
+            )
         columns.append(
             self._figures.of_guessing.summary().rename("commonest label" if self.target.labels else "the mean")
         )
@@ -183,12 +192,12 @@ class Evaluation:
     @cached_property
     def confusion(self) -> dict[Any, pd.DataFrame]:
         "For each question, the counts by true and by given answer. For several labels, those of each label."
-        return _confusion(self.target, self.given, self.true)
+        return _confusion(self.target, *self._answers)
 
     def __repr__(self) -> str:
         parts = [fill(text, 110) for text in (self.verdict, *self.notes)]
         if self.has_enough:
-            table = self.comparison.round(3).rename_axis(columns=f"{len(self.true):,} documents")
+            table = self.comparison.round(3).rename_axis(columns=f"{self._counts.sum():,} documents")
             parts.insert(1, table.to_string())
         return "\n\n".join(parts)
 

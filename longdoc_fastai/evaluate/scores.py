@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LEAST_GROUPS', 'Scores', 'calibration_table']
 
-# %% ../../nbs/evaluate/01_scores.ipynb #cd7783b8
+# %% ../../nbs/evaluate/01_scores.ipynb #540f759b
 import math
 from collections.abc import Mapping
 from functools import cached_property
@@ -16,8 +16,8 @@ import pandas as pd
 from scipy.stats import bootstrap
 from scipy.stats import t as student_t
 
+from ..corpus.kinds import Target
 from ..predict.review import lower_bound
-from ..targets.kinds import Target
 
 # %% ../../nbs/evaluate/01_scores.ipynb #746931fc
 #: With fewer documents that are not alike, no figure is given.

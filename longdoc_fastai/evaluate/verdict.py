@@ -5,15 +5,15 @@
 # %% auto #0
 __all__ = ['figure_in_words', 'verdict_on', 'overview_of', 'curve_in_words']
 
-# %% ../../nbs/evaluate/02_verdict.ipynb #2fcda012
+# %% ../../nbs/evaluate/02_verdict.ipynb #33de350a
 import math
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from ..corpus.kinds import Target
 from .scores import LEAST_GROUPS, Scores
-from ..targets.kinds import Target
 
 # %% ../../nbs/evaluate/02_verdict.ipynb #f4d3eafa
 def figure_in_words(target: Target, value: float) -> str:
@@ -66,7 +66,7 @@ def verdict_on(scores: Scores, is_by_folds: bool, may_share_groups: bool = False
     ]
     return [*sentences, _against_guessing(scores, scores.of_guessing, is_by_folds)]
 
-# %% ../../nbs/evaluate/02_verdict.ipynb #40283dde
+# %% ../../nbs/evaluate/02_verdict.ipynb #377951cb
 def _question_lines(target: Target, given: np.ndarray, true: np.ndarray) -> pd.DataFrame:
     lines, guess = [], target.constant_answers(true)
     for place in range(len(target.columns)):
@@ -79,9 +79,12 @@ def _question_lines(target: Target, given: np.ndarray, true: np.ndarray) -> pd.D
         if len(wanted) < LEAST_GROUPS:
             line["remark"] = "too few to tell"
         elif len(set(answers)) == 1:
-            line["remark"] = f"always answers {target.subject_of(answers[0])[1]!r}"
+            line["remark"] = f"always answers {target.pairs[answers[0]][1]!r}"
         elif line["right"] <= line["by guessing"]:
             line["remark"] = "no better than guessing"
+        elif len(are_found := (answers == wanted)[wanted != guess[place]]) >= 3 and are_found.mean() < 0.5:
+            usual = target.pairs[guess[place]][1]
+            line["remark"] = f"finds only {are_found.sum()} of the {len(are_found)} answers other than {usual!r}"
         lines.append(line)
     return pd.DataFrame(lines, pd.Index(target.columns, name="question"))
 

@@ -5,130 +5,56 @@
 # %% auto #0
 __all__ = ['delimited_rows']
 
-# %% ../../nbs/io/13_delimited.ipynb #256ae940
+# %% ../../nbs/io/13_delimited.ipynb #5cf1f9d6
 import csv
 import re
 import warnings
 from collections.abc import Hashable, Iterable, Iterator
-from contextlib import suppress
-from dataclasses import dataclass, replace
-from itertools import chain, count, islice
+from dataclasses import replace
+from itertools import accumulate, chain, islice
 from typing import Any
 
-from longdoc_fastai.io.headers import (
-    HEADER_ROWS,
-    Table,
-    WindowsRow,
-    column_names,
-    find_header,
-    header_fit,
-    is_blank,
-    warn_of_gaps,
-    without_blank_rows,
-)
+from .headers import HEADER_ROWS, Table, column_names, find_header, header_fit, is_blank, warn_of_gaps
 from .text_files import WindowsLine, read_lines
 from ..utils.errors import Line, too_long
 
-# %% ../../nbs/io/13_delimited.ipynb #dd46c889
+# %% ../../nbs/io/13_delimited.ipynb #0f2b1d76
 _DELIMITERS, _NO_DELIMITER = ",\t;|", "\uffff"
+
+
+def _find_header(top: list[str], table: Table) -> tuple[int, str]:
+    "The header's place among the `top` lines, and the delimiter."
+    if table.header is None:  # the first row stands in for it, without the texts that hold any character
+        quoted = r'"[^"]*("|$)|' * (table.quoting != csv.QUOTE_NONE)
+        outline = re.sub(rf"({quoted}\w[\w ]*)+", "x", "".join(top).lstrip("\n"))
+        top, table = [outline.partition("\n")[0]], replace(table, header=0)
+    found = []
+    for delimiter in table.delimiter or _DELIMITERS:
+        rows = [next(csv.reader([line[:20_000]], delimiter=delimiter, skipinitialspace=True), []) for line in top]
+        place = find_header(rows, table)
+        found.append(((header_fit(rows[place], table)[0], len(rows[place]) > 1, -place), delimiter))
+    fit = max(found)[0]
+    best = [delimiter for other, delimiter in found if other == fit]
+    if fit[1] and len(best) > 1:
+        raise ValueError(
+            f"The delimiter in {table.path} could be {' or '.join(map(repr, best))}. Name it (--delimiter)."
+        )
+    return -fit[2], best[0] if fit[1] else table.delimiter or _NO_DELIMITER
+
+# %% ../../nbs/io/13_delimited.ipynb #3cb98594
 _QUOTE_REMEDY = (
     'Put a text that has quotes between quotes, and double those inside it ("a ""b"" c"). If the file uses no quoting '
     "at all, pass quoting=csv.QUOTE_NONE (--quoting none)."
 )
 
 
-def _cells(line: str, delimiter: str) -> list[str]:
-    return next(csv.reader([line[:20_000]], delimiter=delimiter, skipinitialspace=True), [])
-
-
-def _find_dialect(top: list[str], table: Table) -> tuple[int, str]:
-    "The header's place among the `top` lines, and the delimiter."
-    fits = {}
-    for delimiter in table.delimiter or _DELIMITERS:
-        rows = [_cells(line, delimiter) for line in top]
-        place = find_header(rows, table)
-        fits[delimiter] = (header_fit(rows[place], table)[0], len(rows[place]) > 1, -place), place, len(rows[place])
-    best = [delimiter for delimiter in fits if fits[delimiter][0] == max(fit for fit, _, _ in fits.values())]
-    _, place, width = fits[best[0]]
-    if width <= 1:
-        return place, table.delimiter or _NO_DELIMITER
-    if len(best) > 1:
-        raise ValueError(
-            f"The delimiter in {table.path} could be {' or '.join(map(repr, best))}. Name it (--delimiter)."
-        )
-    return place, best[0]
-
-
-def _outline_of_first_row(top: list[str], rest: Iterator[str], table: Table) -> str:
-    "The first row without its quoted texts. If those run on beyond the `top` lines, `top` takes more of the `rest`."
-    row, is_quoted, size = [], False, 0
-    for number in count():
-        top += islice(rest, int(number == len(top)))
-        if number == len(top) or size > table.max_chars:
-            break
-        row.append(top[number])
-        is_quoted ^= top[number].count('"') % 2 == 1 and table.quoting != csv.QUOTE_NONE
-        size += len(top[number].strip())
-        if size and not is_quoted:
-            break
-    return re.sub(r'(?:"[^"]*"|\w[\w ]*|\n)+', "x", "".join(row))
-
-# %% ../../nbs/io/13_delimited.ipynb #a5f4b8d5
-@dataclass
-class _MergedRows:
-    "Watches the rows of `table` for those that a stray quote has merged."
-
-    table: Table
-    delimiter: str
-    width: int
-    label_at: int | None
-
-    def __post_init__(self) -> None:
-        self.labels: set[str] = set()
-        self.suspects: dict[str, tuple[int, int]] = {}
-
-    def see(self, number: int, lines: list[str], cells: list[str]) -> None:
-        label = "" if self.label_at is None else cells[self.label_at].strip()
-        self.labels.add(label)
-        if len(lines) > 1 and self.width > 1 and self.table.quoting != csv.QUOTE_ALL:
-            rows = [line for line in lines if not line.isspace()]
-            if all(row.count(self.delimiter) == self.width - 1 for row in rows):
-                self._suspect(rows, label, (number, number + len(lines) - 1))
-        if label and label in self.suspects:
-            self._refuse(*self.suspects[label])
-
-    def _suspect(self, rows: list[str], label: str, lines: tuple[int, int]) -> None:
-        if self.label_at is None:
-            if self.delimiter == "\t" or self.width > 2:
-                self._refuse(*lines)
-            return
-        # The row's own label is in its first or last line. The others' would have been swallowed.
-        labels = [row.split(self.delimiter)[self.label_at].strip() for row in rows]
-        swallowed = [other for other in (labels[1:] if labels[0] == label else labels[:-1]) if other]
-        all_numbers = all(re.fullmatch(r"-?[\d.]+", other) for other in labels)
-        if all_numbers or not self.labels.isdisjoint(swallowed):
-            self._refuse(*lines)
-        self.suspects |= {other: lines for other in swallowed if len(other) < 200}
-
-    def _refuse(self, first: int, last: int) -> None:
-        raise ValueError(
-            f"A stray quote in line {first:,} of {self.table.path} seems to merge the rows up to line {last:,} into "
-            f"one. {_QUOTE_REMEDY} If they really are one text, pass quoting=csv.QUOTE_ALL (--quoting all)."
-        )
-
-# %% ../../nbs/io/13_delimited.ipynb #f283b738
 def _parse(
     lines: Iterable[str], number: int, table: Table, **dialect: Any
 ) -> Iterator[tuple[int, list[str], list[str]]]:
     "The first line's number, the lines and the cells of each row."
     taken: list[str] = []
-
-    def noted() -> Iterator[str]:
-        for line in lines:
-            taken.append(line)
-            yield line
-
-    reader = csv.reader(noted(), strict=True, quoting=table.quoting, **dialect)  # type: ignore[arg-type]
+    noted = (taken.append(line) or line for line in lines)  # type: ignore[func-returns-value]
+    reader = csv.reader(noted, strict=True, quoting=table.quoting, **dialect)  # type: ignore[arg-type]
     while True:
         earlier = csv.field_size_limit(min(table.max_chars + 1000, 2**31 - 1))  # one setting for the whole process
         try:
@@ -153,80 +79,75 @@ def _parse(
         taken.clear()
 
 
+def _are_rows(lines: list[str], delimiter: str, width: int, is_spaced: bool) -> bool:
+    filled = [line for line in lines if not line.isspace()]
+    prose = () if is_spaced or delimiter == "\t" else (f"{delimiter} ", f"{delimiter}\n")
+    return (
+        len(filled) > 2
+        and width > 1
+        and all(line.count(delimiter) == width - 1 and not any(map(line.__contains__, prose)) for line in filled)
+    )
+
+# %% ../../nbs/io/13_delimited.ipynb #bf4fd7e3
 def delimited_rows(table: Table) -> Iterator[tuple[int, dict[Hashable, Any]]]:
     "Each row of `table`, with the number of its first line."
     lines, number = (line for line in read_lines(table.path, table.encoding, table.max_chars) if line != "\x1a"), 1
-    top = list(islice(lines, HEADER_ROWS))
+    top, path = list(islice(lines, HEADER_ROWS)), table.path
     if top and (declared := re.fullmatch(r'"?sep=(.)"?\W*', top[0], re.IGNORECASE)):
         table, top, number = replace(table, delimiter=table.delimiter or declared[1]), top[1:], 2
     if all(map(is_blank, top)):
-        raise ValueError(f"{table.path} is empty.")
-    if table.header is None:
-        place, delimiter = 0, _find_dialect([_outline_of_first_row(top, lines, table)], replace(table, header=0))[1]
-    else:
-        place, delimiter = _find_dialect(top, table)
-    is_spaced = table.header is not None and top[place].count(delimiter) == top[place].count(delimiter + " ") > 0
-    rows = _parse(chain(top[place:], lines), number + place, table, delimiter=delimiter, skipinitialspace=is_spaced)
-    is_double_spaced = len(top) > place + 3 and all(map(is_blank, top[place + 1 :: 2]))  # as by \r\r\n
-    del top
+        raise ValueError(f"{path} is empty.")
+    if table.header is None:  # read up to the end of a first, long text
+        quotes = list(accumulate(line.count('"') for line in top))
+        size, is_open = sum(map(len, top)), table.quoting != csv.QUOTE_NONE and all(count % 2 for count in quotes)
+        while is_open and size <= table.max_chars and (line := next(lines, "")):
+            top.append(line)
+            size, is_open = size + len(line), line.count('"') % 2 == 0
+    place, delimiter = _find_header(top, table)
     table.found["delimiter"] = delimiter
+    is_spaced = table.header is not None and top[place].count(delimiter) == top[place].count(delimiter + " ") > 0
+    keeps_blanks = table.keep_blank_rows and any(
+        map(str.strip, top[place + 1 :: 2] if len(top) > place + 3 else top)
+    )  # unless spaced by \r\r\n
+    rows = _parse(chain(top[place:], lines), number + place, table, delimiter=delimiter, skipinitialspace=is_spaced)
     number, _, header = first = next((row for row in rows if not all(map(is_blank, row[2]))), (number, [], []))
     if table.header is None:
         names: list[Hashable] = [*range(len(header))]
-        column_names(names, table, f"{table.path}, read with no header")
+        column_names(names, table, f"{path}, read with no header")
         rows, header = chain([first], rows), []
     else:
         while header and is_blank(header[-1]):
             header.pop()
-        names = column_names(header, table, f"line {number:,} of {table.path}")
-    is_one_column = table.keep_blank_rows and len(names) == 1
+        names = column_names(header, table, f"line {number:,} of {path}")
 
-    def is_empty(row: tuple[int, list[str], list[str]]) -> bool:
-        return all(map(is_blank, row[2])) and not (is_one_column and '"' in row[1][0])
-
-    def without_gaps(rows: Iterable[Any]) -> Iterator[Any]:
-        for row in rows:
-            if is_empty(row):
-                gaps.append(Line(row[0]))
-            else:
-                yield row
-
-    gaps: list[int] = []
-    rows = without_blank_rows(rows, is_empty, table.keep_blank_rows and not is_double_spaced)
-    rows = rows if is_one_column else without_gaps(rows)
-    yield from _named(rows, header, names, _MergedRows(table, delimiter, len(names), _label_place(table, names)))
-    warn_of_gaps(gaps, table)
-
-# %% ../../nbs/io/13_delimited.ipynb #6b51b6af
-def _label_place(table: Table, names: list[Hashable]) -> int | None:
-    with suppress(IndexError, ValueError):
-        label = table.columns[1]
-        return range(len(names))[label] if isinstance(label, int) else names.index(label)
-    return None
-
-
-def _named(
-    rows: Iterable[tuple[int, list[str], list[str]]], header: list[str], names: list[Hashable], merged: _MergedRows
-) -> Iterator[tuple[int, dict[Hashable, Any]]]:
-    path, width, are_numbered = merged.table.path, len(names), None
-    for number, lines, cells in rows:
-        cells = cells or [""]
+    width, are_numbered, blanks, gaps = len(names), None, list[int](), list[int]()
+    for number, taken, cells in rows:
+        if all(map(is_blank, cells)) and not (table.keep_blank_rows and width == 1 and '"' in taken[0]):
+            blanks += [Line(number)] * keeps_blanks
+            continue
+        # In a table of one column, a blank row is an empty text. Without it, later predictions would be out of line.
+        yield from ((blank, {names[0]: ""}) for blank in blanks if width == 1)
+        gaps += blanks * (width > 1)
+        blanks.clear()
         if cells[:width] == header:
             warnings.warn(f"Line {number:,} of {path} repeats the header, and was skipped.", stacklevel=1)
             continue
-        has_number = len(cells) == width + 1 and cells[0].isdecimal()
         if are_numbered is None:
-            are_numbered = has_number and cells[0] == "1" and not is_blank(cells[-1]) and lines[0].startswith('"1"')
-        cells = cells[1:] if are_numbered else cells
+            are_numbered = len(cells) == width + 1 and not is_blank(cells[-1]) and taken[0].startswith('"1"')
+        cells = cells[are_numbered:]
         if len(cells) < width or not all(map(is_blank, cells[width:])):
             raise ValueError(
                 f"Line {number:,} of {path} has {len(cells)} cell(s), where the table has {width} columns: "
-                f"{lines[0].strip()[:60]!r}. Put a text that holds {merged.delimiter!r} or a line break between "
+                f"{taken[0].strip()[:60]!r}. Put a text that holds {delimiter!r} or a line break between "
                 "quotes, and remove lines that are no rows."
             )
-        merged.see(number, lines, cells)
-        if WindowsLine in map(type, lines[:-1]):
-            *inner, last = (isinstance(line, WindowsLine) for line in lines)
-            is_sure = not all(inner) or (not last and lines[-1].endswith("\n"))
-            merged.table.found.setdefault("returns", {})[number] = WindowsRow(tuple(inner), is_sure)
+        if table.quoting != csv.QUOTE_ALL and _are_rows(taken, delimiter, width, is_spaced):
+            raise ValueError(
+                f"A stray quote in line {number:,} of {path} seems to merge the rows up to line "
+                f"{number + len(taken) - 1:,} into one. {_QUOTE_REMEDY} If they really are one text, pass "
+                "quoting=csv.QUOTE_ALL (--quoting all)."
+            )
+        if WindowsLine in map(type, taken[:-1]):
+            table.found.setdefault("returns", []).append(number)
         yield number, dict(zip(names, cells, strict=False))
+    warn_of_gaps(gaps, table)

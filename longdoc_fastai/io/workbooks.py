@@ -5,9 +5,10 @@
 # %% auto #0
 __all__ = ['MOST_CHARS', 'fills_a_cell', 'cut_by_excel', 'check_not_cut_by_excel', 'is_error_value', 'workbook_rows']
 
-# %% ../../nbs/io/14_workbooks.ipynb #4ea00d64
+# %% ../../nbs/io/14_workbooks.ipynb #40657e39
 import io
 import re
+import warnings
 import zipfile
 from bisect import bisect
 from collections.abc import Hashable, Iterable, Iterator
@@ -23,16 +24,7 @@ from openpyxl.utils.cell import coordinate_to_tuple, range_boundaries
 from openpyxl.utils.escape import unescape
 
 from .archives import name_of, parse_xml
-from longdoc_fastai.io.headers import (
-    HEADER_ROWS,
-    Table,
-    WindowsRow,
-    column_names,
-    find_header,
-    header_fit,
-    is_blank,
-    warn_of_gaps,
-)
+from .headers import HEADER_ROWS, Table, column_names, find_header, header_fit, is_blank, warn_of_gaps
 from .text_files import suffix_of
 from ..utils.errors import name_rows, opening
 from ..utils.workers import READERS, Allowance
@@ -66,7 +58,7 @@ def check_not_cut_by_excel(texts: Any) -> None:
     if full:
         raise cut_by_excel(name_rows(full))
 
-# %% ../../nbs/io/14_workbooks.ipynb #eb30a388
+# %% ../../nbs/io/14_workbooks.ipynb #81b94137
 class _WithoutLooks(zipfile.ZipFile):
     "Of the styles, only the number formats matter. openpyxl refuses fills and fonts that other programs write."
 
@@ -136,15 +128,27 @@ def _add_from_xml(sheet: _Sheet, file: Any) -> None:
             element.clear()
 
 
+def _read_other_sheets(path: Path) -> dict[str, _Sheet]:
+    from python_calamine import CalamineWorkbook
+
+    sheets, is_ods = {}, suffix_of(path) == ".ods"
+    book = CalamineWorkbook.from_path(path)
+    if is_ods and re.search(rb'number-rows-spanned="(?!1")', zipfile.Path(path, "content.xml").read_bytes()):
+        raise ValueError(f"{path} has cells that are merged over several rows, which cannot be read. Save it as .xlsx.")
+    for name in book.sheet_names:
+        sheet = book.get_sheet_by_name(name, load_merged_cells=not is_ods)
+        ranges = () if is_ods else sheet.merged_cell_ranges or ()
+        merged = [(left + 1, top + 1, right + 1, bottom + 1) for (top, left), (bottom, right) in ranges]
+        sheets[sheet.name] = _Sheet(_filled(sheet.to_python(skip_empty_area=False)), merged)
+    return sheets
+
+
 def _read_sheets(path: Path) -> dict[str, _Sheet]:
     if suffix_of(path) in (".xls", ".ods"):
-        import pandas as pd
-
-        frames = pd.read_excel(path, None, header=None, dtype=object, keep_default_na=False)
-        return {str(name): _Sheet(_filled(frame.fillna("#N/A").to_numpy()), []) for name, frame in frames.items()}
+        return _read_other_sheets(path)
     reader: Any = ExcelReader(path, read_only=True, data_only=True, keep_links=False)
     reader.archive.close()
-    with _WithoutLooks(path) as reader.archive:
+    with _WithoutLooks(path) as reader.archive, warnings.catch_warnings(action="ignore"):  # it misses the styles
         reader.read()
         sheets, parts = {}, {sheet.name: relation.target for sheet, relation in reader.parser.find_sheets()}
         for worksheet in reader.wb.worksheets:
@@ -201,7 +205,7 @@ def _check_cells(row: dict[Hashable, Any], where: str, table: Table) -> None:
         if is_error_value(cell) and place == 0:
             row[name] = ""
 
-# %% ../../nbs/io/14_workbooks.ipynb #7f205969
+# %% ../../nbs/io/14_workbooks.ipynb #1933aafd
 def is_error_value(cell: Any) -> bool:
     "Whether `cell` is what a spreadsheet shows for a failed formula, such as #N/A."
     return isinstance(cell, str) and cell.strip() in ERROR_CODES
@@ -245,7 +249,7 @@ def workbook_rows(table: Table) -> Iterator[tuple[int, dict[Hashable, Any]]]:
         row = dict(zip(header if place < 0 else names, unescaped, strict=True))
         _check_cells(row, f"row {number:,} of {table.path}", table)
         if any(isinstance(cell, str) and "\r\n" in cell for cell in row.values()):
-            table.found.setdefault("returns", {})[number] = WindowsRow((), is_sure=True)
+            table.found.setdefault("returns", []).append(number)
         yield (
             number,
             {name: cell.replace("\r\n", "\n") if isinstance(cell, str) else cell for name, cell in row.items()},

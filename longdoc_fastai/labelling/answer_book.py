@@ -5,83 +5,79 @@
 # %% auto #0
 __all__ = ['AnswerBook']
 
-# %% ../../nbs/labelling/03_answer_book.ipynb #f6a0b59c
+# %% ../../nbs/labelling/03_answer_book.ipynb #c326992b
 import warnings
-from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
-from ..corpus.checked import AnswerLog, CheckedAnswer, CheckedTable, read_checked, text_id
-from ..data.labelled_tables import as_tables, read_labelled
-from ..data.rounds import Rounds, with_questions
-from ..data.target_blocks import ReadLabels
+from ..corpus.cells import speller
+from longdoc_fastai.corpus.checked import (
+    AnswerLog,
+    CheckedAnswer,
+    CheckedTable,
+    current_answers,
+    read_checked,
+    stamp_of,
+    text_id,
+)
+from ..corpus.kinds import Target
+from ..corpus.sources import SourceSpec, as_tables, read_ledger
+from ..corpus.spec import LabelSpec
 from ..io.headers import Table
-from ..io.tables import as_text, is_missing
+from ..io.tables import as_text
 from .shelf import Shelf
-from ..targets.labels import NumberFormat, Spellings, as_classes, as_flag
-from ..targets.questionnaire import Questionnaire
 from ..text.chunks import Sections
 from ..utils.errors import did_you_mean
 
-# %% ../../nbs/labelling/03_answer_book.ipynb #59d1bfe2
-def _answers_in_own(source: Any, shelf: Shelf, asked: Questionnaire, text_col: Any) -> Iterator[CheckedAnswer]:
-    first = "file" if shelf.are_files else text_col
-    # As one of several tables, it may lack some of the questions.
-    nothing = pd.DataFrame(columns=[first])
-    df = read_labelled(
-        [source, nothing], first, {"questions": asked}, {}, shelf.key_for if shelf.are_files else None
-    ).df
-    for row in df.to_dict("records"):
-        cells = {name: row.get(name) for name in asked.by_name}
-        if asked.column:
-            listed = set(map(as_text, ReadLabels(asked.column, None)(row)))
-            cells = {name: float(name in listed) for name in asked.by_name}
-        for name, cell in cells.items():
-            answer = {1: "yes", 0: "no"}.get(as_flag(cell)) if asked.are_flags else cell
-            if not is_missing(answer):
-                yield CheckedAnswer(
-                    as_text(row[first]), name, answer, text_id="" if shelf.are_files else text_id(row[first])
-                )
+# %% ../../nbs/labelling/03_answer_book.ipynb #d78ab8fe
+def _answers_in_own(source: Any, shelf: Shelf, asked: Target, text_col: Any) -> CheckedTable:
+    where = SourceSpec("file" if shelf.are_files else text_col, may_be_cut=False)
+    ledger = read_ledger(source, where, LabelSpec.of(asked), is_a_round=True)
+    answers = [
+        CheckedAnswer(first, question.name, answer, text_id="" if shelf.are_files else text_id(first))
+        for first, row in zip(ledger.table[where.text_col], asked.answers_in(ledger.encode(asked)), strict=True)
+        for question, answer in zip(asked.questions, row, strict=True)
+        if answer is not None
+    ]
+    return CheckedTable(answers)
 
-# %% ../../nbs/labelling/03_answer_book.ipynb #3f4fc8b3
+# %% ../../nbs/labelling/03_answer_book.ipynb #88fb2330
 class AnswerBook:
     "The answers to the documents on a `shelf`. New ones go into the last of the tables in `labels`."
 
-    def __init__(self, labels: Any, shelf: Shelf, asked: Questionnaire, text_col: Any = "text") -> None:
+    def __init__(self, labels: Any, shelf: Shelf, asked: Target, text_col: Any = "text") -> None:
         tables = as_tables(labels)
         if not isinstance(tables[-1], Path):
             raise TypeError("The last of labels is the CSV file for new answers, such as 'labels.csv'.")
         self.shelf, self.asked, self.log = shelf, asked, AnswerLog(tables[-1], asked, shelf.are_files)
+        self.questions = {question.name: question for question in asked.questions}
         self.cells: dict[tuple[str, str], CheckedAnswer] = {}  # By key and question, the latest last
         found = [read_checked(Table(table, [])) if isinstance(table, Path) else None for table in tables]
         n_elsewhere = sum(
-            self._take(own.answers if own else _answers_in_own(table, shelf, asked, text_col))
+            self._take(own or _answers_in_own(table, shelf, asked, text_col))
             for table, own in zip(tables, found, strict=True)
         )
         if n_elsewhere:
             warnings.warn(
-                f"{n_elsewhere:,} answer(s) are to other questions, or to documents that are gone or changed.",
+                f"{n_elsewhere:,} answer(s) are to other questions, or to documents that are gone.",
                 stacklevel=1,
             )
 
-    def _take(self, answers: Iterable[CheckedAnswer]) -> int:
-        "Returns how many are to other documents or questions."
+    def _take(self, table: CheckedTable) -> int:
+        "Returns how many of its answers are to other documents or questions."
         n_elsewhere, shelf = 0, self.shelf
-        for one in answers:
-            cell = one.text_id or shelf.key_for(one.document), one.question
-            size = as_text(one.others.get("bytes"))
-            is_here = cell[0] in shelf.items and (not size or size == shelf.size_of(cell[0]))
-            if not is_here or one.question not in self.asked.by_name:
+        for one in current_answers(table, self.asked.descriptions, shelf.named if shelf.are_files else None).answers:
+            if one.cell[0] not in shelf.items or one.question not in self.questions:
                 n_elsewhere += one.answer is not None
-            elif one.answer is not None or cell not in self.cells:
-                self._keep(cell, one._replace(answer=self._spelt(one)))
+            elif one.answer is not None or one.cell not in self.cells:
+                self._keep(one.cell, one._replace(answer=self._spelt(one)))
         return n_elsewhere
 
     def _spelt(self, one: CheckedAnswer) -> Any:
-        choices = self.asked.by_name[one.question].answers
-        answer = one.answer if one.answer is None else Spellings(vocab=choices)(as_classes([one.answer], choices)[0])
+        choices = self.questions[one.question].answers
+        answer = one.answer if one.answer is None else speller(choices)(one.answer)
         if answer is not None and answer not in choices:
             raise ValueError(
                 f"The answer to {one.question!r} for {one.document!r:.60} is {answer!r}, which is not among "
@@ -90,20 +86,22 @@ class AnswerBook:
         return answer
 
     def _keep(self, cell: tuple[str, str], one: CheckedAnswer) -> None:
-        self.cells.pop(cell, None)
+        if (earlier := self.cells.pop(cell, None)) and earlier.answer is not None:
+            one = one._replace(is_beside_guess=earlier.is_beside_guess)
         self.cells[cell] = one
 
     def write(self, key: str, question: str, answer: Any, marks: tuple[str, ...], tick: str, over: Any = ...) -> bool:
         "Returns whether it did. With `over`, it does so only if that is still the cell's answer."
         name, text_id = as_text(self.shelf.names[key]), "" if self.shelf.are_files else key
-        one = CheckedAnswer(name, question, answer, marks, tick, text_id)
+        stamp = stamp_of(self.shelf.items[key]) if self.shelf.are_files else ""
+        one = CheckedAnswer(name, question, answer, marks, tick, text_id, stamp=stamp, is_beside_guess="again" in tick)
         with self.log.editing() as has_changed:
             if has_changed and self.log.path.exists() and (found := read_checked(Table(self.log.path, []))):
-                self._take(found.answers)
+                self._take(found)
             now = self.cells.get((key, question))
             if over is not ... and over != (now and now.answer):
                 return False
-            self.log.add(one._replace(others={"bytes": self.shelf.size_of(key)}))
+            self.log.add(one)
         self._keep((key, question), one)
         return True
 
@@ -115,21 +113,14 @@ class AnswerBook:
                 found.setdefault(key, {})[question] = one
         return found
 
-    def table(self) -> tuple[pd.DataFrame, dict[str, Any]]:
-        "A row for each of those documents, and the options with which `from_df` reads it."
-        documents, options = self.by_document(), with_questions({"questions": self.asked})
+    def table(self) -> CheckedTable:
+        "Those answers, with the documents' texts."
+        documents, shelf = self.by_document(), self.shelf
         answers = [
-            one._replace(document=key, text_id="", tick="x")
+            one._replace(document=shelf.names[key], text_id=key, wording="", others={})
             for key in sorted(documents)
             for one in documents[key].values()
         ]
-        key_col, text_col = "longdoc key", "text" if "text" not in options["label_col"] else "longdoc text"
-        df, options = Rounds([CheckedTable(answers)], key_col, options, file_of=str).table(NumberFormat())
-        keys = df.pop(key_col).tolist()
-        df[text_col] = pd.Series(
-            [one.source if isinstance(one.source, Sections) else one.text for one in map(self.shelf.open, keys) if one],
-            df.index,
-            object,
-        )
-        df.index = pd.Index([self.shelf.names[key] for key in keys], dtype=object)
-        return df, options | {"text_col": text_col, "may_be_cut": False}
+        opened = {key: one for key in documents if (one := shelf.open(key))}
+        texts: Any = {key: one.source if isinstance(one.source, Sections) else one.text for key, one in opened.items()}
+        return CheckedTable(answers, self.asked, texts, name=str(self.log.path))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['figures_for']
 
-# %% ../../nbs/labelling/02_figures.ipynb #920ac7c2
+# %% ../../nbs/labelling/02_figures.ipynb #abc29746
 import io
 import warnings
 from contextlib import redirect_stderr, redirect_stdout
@@ -15,15 +15,16 @@ import numpy as np
 import pandas as pd
 import torch
 
-from ..data.as_corpus import corpus_of
-from ..data.dataloaders import ChunkedTextDataLoaders
+from ..corpus.checked import CheckedTable
+from ..corpus.kinds import Target
+from ..data.loaders import DataRecipe
 from ..evaluate.scores import LEAST_GROUPS, Scores
 from ..evaluate.verdict import overview_of, verdict_on
-from ..targets.kinds import Target
-from ..targets.likelihood import Classes, Flags
+from ..scoring.likelihood import Classes, Flags
+from ..storage.record import fair_sample
 from ..tune.blend_fit import try_scorers
 
-# %% ../../nbs/labelling/02_figures.ipynb #9bc66532
+# %% ../../nbs/labelling/02_figures.ipynb #7910f3f7
 def _trend(target: Target, true: np.ndarray, now: np.ndarray, with_half: np.ndarray | None) -> list[str]:
     "For each question, from the outputs after all labels and after half of them."
     if with_half is None:
@@ -44,22 +45,30 @@ def _lines(target: Target, given: np.ndarray, true: np.ndarray) -> pd.DataFrame:
         return overview_of(target, given, true)[["documents", "right", "by guessing"]]
     n_known = (true >= 0).sum(axis=0)
     shares = {"right": given == true, "by guessing": target.constant_answers(true) == true}
-    if target.has_threshold:
+    if not target.groups:
         shares["by guessing"] = true == (2 * (true > 0).sum(axis=0) > n_known)
     lines = pd.DataFrame({name: one.sum(axis=0) / n_known.clip(min=1) for name, one in shares.items()})
     return lines.where(pd.Series(n_known >= LEAST_GROUPS), axis=0).assign(documents=n_known)
 
 
-def figures_for(df: pd.DataFrame, options: dict[str, Any]) -> dict[str, Any]:
+def figures_for(checked: CheckedTable, **options: Any) -> dict[str, Any]:
     "A `verdict`; and with enough documents the `score`, its interval and a line for each of the `questions`."
     with warnings.catch_warnings(action="ignore"), redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()):
-        corpus = corpus_of(ChunkedTextDataLoaders.from_df(df, valid_pct=0, device="cpu", **options))
+        recipe = DataRecipe.of(valid_pct=0, **options)
+        corpus = recipe.corpus(recipe.ledger(checked))
     target, true, groups = corpus.target, corpus.train.targets, corpus.groups.numbers
     if not (so_far := Scores(target, true, true, groups)).has_enough:
         return {"verdict": " ".join(verdict_on(so_far, is_by_folds=True))}
-    likelihood = (Flags if target.has_threshold else Classes)(target, None, torch.from_numpy(true))
+    likelihood = (Classes if target.groups else Flags)(target, None, torch.from_numpy(true))
     rows, _, with_half = try_scorers(corpus.with_folds(corpus.all_folds), likelihood)
     assert rows  # there are enough documents for folds
+    counts = fair_sample(rows.are_picked)
+    rows, true, groups, with_half = (
+        rows[counts],
+        true[counts],
+        groups[counts],
+        None if with_half is None else with_half[counts],
+    )
     given = rows.given(lambda some: target.decode(some, 0.5))
     with np.errstate(invalid="ignore"):
         trends = _trend(target, true, rows.outputs, with_half)

@@ -5,15 +5,18 @@
 # %% auto #0
 __all__ = ['Labeller']
 
-# %% ../../nbs/labelling/07_labeller.ipynb #6c8d044f
+# %% ../../nbs/labelling/07_labeller.ipynb #18a128d2
 import re
 from collections.abc import Hashable, Sequence
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
 import loky
 
-from ..data.dataloaders import ChunkedTextDataLoaders
+from ..corpus.questions import check_answerable, read_questions
+from ..data.block import loader_options
+from ..data.loaders import ChunkedTextDataLoaders, DataRecipe
 from ..evaluate.scores import LEAST_GROUPS
 from ..io.reading import ocr_pages_of
 from ..io.tables import as_text
@@ -25,12 +28,16 @@ from .sitting import Sitting
 from .suggestions import Suggestions
 from ..learner.factory import longdoc_learner
 from ..learner.longdoc import LongDocLearner
-from ..targets.questionnaire import read_questions
-from ..utils.errors import MAX_CHARS, import_extra
+from ..utils.errors import MAX_CHARS, check_options, import_extra
 
-# %% ../../nbs/labelling/07_labeller.ipynb #0c3f8634
+# %% ../../nbs/labelling/07_labeller.ipynb #53de04c8
 def _sendable(text: str) -> str:
     return re.sub("[\ud800-\udfff]", "\ufffd", text)
+
+
+def _unwrapped(text: str) -> str:
+    "A PDF's long lines end where its page did, and would wrap twice. Each such break becomes one space."
+    return re.sub(r"(?<=[^\n]{45}[^\n.:;!?] )\n(?=\S)|(?<=[^\n]{45}[^\s.:;!?])\n(?=\S)", " ", text)
 
 
 def _in_browser(text: str, start: int, end: int) -> dict[str, int]:
@@ -45,7 +52,7 @@ def _shown_marks(document: OpenDocument, quotations: Sequence[str]) -> list[dict
         marks.append({"text": _sendable(quotation)} | (_in_browser(document.text, *places[0]) if places else {}))
     return marks
 
-# %% ../../nbs/labelling/07_labeller.ipynb #d71dd758
+# %% ../../nbs/labelling/07_labeller.ipynb #c95e65b4
 _N_READ_AHEAD = 20
 
 
@@ -70,7 +77,8 @@ class Labeller:
             read_questions(questions, answers),
             Path(arch).absolute() if Path(arch).is_dir() else arch,
         )
-        if self.asked.are_numbers:
+        check_answerable(self.asked)
+        if not self.asked.labels:
             raise ValueError("The widget offers answers to choose from. For numbers, use the workbook.")
         self.shelf = Shelf(source, text_col, allow_scans=allow_scans, max_chars=max_chars)
         self.book = AnswerBook(labels, self.shelf, self.asked, "text" if text_col is None else text_col)
@@ -98,7 +106,7 @@ class Labeller:
         sitting, problem = self.sitting, ""
         try:
             if click["action"] == "answer":
-                choices = self.asked.by_name[sitting.cells[sitting.place][1]].answers
+                choices = self.book.questions[sitting.cells[sitting.place][1]].answers
                 sitting.answer(
                     choices[click["answer"]], [" ".join(mark.split()) for mark in click["marks"] if mark.strip()]
                 )
@@ -121,12 +129,16 @@ class Labeller:
             "can_go_back": sitting.place > 0,
         }
         view["unread"] = list(map(_sendable, self.shelf.errors.copy().values()))
-        view |= self._question_view(document) if document else {"n_skipped": self._n_skipped(), "is_done": True}
+        view |= self._question_view(document) if document else {"is_done": True}
+        if not document or sitting.tick != "x":
+            view["n_open"] = sitting.n_open
         is_new_document, self._shown_key = key != self._shown_key, key
         with self.widget.hold_sync():
             if is_new_document:
                 name = as_text(self.shelf.names.get(key))
-                self.widget.document = {"name": _sendable(name), "text": _sendable(document.text)} if document else {}
+                self.widget.document = (
+                    {"name": _sendable(name), "text": _sendable(_unwrapped(document.text))} if document else {}
+                )
             self.widget.question = view
         if is_new_document or sitting.is_done:
             self._refit.request()
@@ -134,15 +146,12 @@ class Labeller:
                 self._has_news = False
                 self._measure.request()
 
-    def _n_skipped(self) -> int:
-        return sum(one.answer is None and one.tick == "skipped" for one in self.book.cells.values())
-
     def _question_view(self, document: OpenDocument) -> dict[str, Any]:
         cell = self.sitting.cells[self.sitting.place]
         question, given, number = (
-            self.asked.by_name[cell[1]],
+            self.book.questions[cell[1]],
             self.sitting.given(cell),
-            list(self.asked.by_name).index(cell[1]),
+            list(self.book.questions).index(cell[1]),
         )
         suggestions = self._suggestions or Suggestions.fit(self.asked, [], [document])
         passages = suggestions.passages(document, number)
@@ -177,10 +186,9 @@ class Labeller:
             len({as_text(one.answer) for own in documents.values() for one in own.values()}) > 1
             and len(documents) >= LEAST_GROUPS
         ):
-            df, options = self.book.table()
             helper = loky.get_reusable_executor(1, timeout=600, env={"OMP_NUM_THREADS": "1"})
-            figures = helper.submit(figures_for, df, options | {"arch": self.arch}).result()
-        names = {"names": list(self.asked.by_name), "n_labelled": len(documents), "n_documents": len(self.shelf.items)}
+            figures = helper.submit(figures_for, self.book.table(), **self._options).result()
+        names = {"names": list(self.book.questions), "n_labelled": len(documents), "n_documents": len(self.shelf.items)}
         self.widget.figures = figures | names
 
     def _show_failure(self, error: Exception) -> None:
@@ -192,11 +200,18 @@ class Labeller:
         if for_figures:
             self._measure.wait()
 
+    @property
+    def _options(self) -> dict[str, Any]:
+        text_col = "longdoc text" if "text" in self.asked.columns else "text"
+        return {"arch": self.arch, "text_col": text_col, "may_be_cut": False}
+
     def dataloaders(self, **options: Any) -> Any:
         "Loaders for the answers so far, all of them for training. `options` are those of `from_df`."
-        df, own = self.book.table()
-        own.update(arch=self.arch, valid_pct=0)
-        return ChunkedTextDataLoaders.from_df(df, **own | options)
+        check_options(
+            options, {*signature(ChunkedTextDataLoaders.from_df).parameters, *loader_options()}, "dataloaders"
+        )
+        recipe = DataRecipe.of(None, **self._options | {"valid_pct": 0} | options)
+        return recipe.loaders(recipe.corpus(recipe.ledger(self.book.table())))
 
     def learner(self, **options: Any) -> LongDocLearner:
         "The model so far, with a frozen encoder. `options` are those of `longdoc_learner`."

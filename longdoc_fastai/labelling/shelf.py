@@ -5,25 +5,23 @@
 # %% auto #0
 __all__ = ['OpenDocument', 'Shelf']
 
-# %% ../../nbs/labelling/00_shelf.ipynb #636ef1cb
+# %% ../../nbs/labelling/00_shelf.ipynb #63331aab
+from collections import defaultdict
 from collections.abc import Hashable
 from pathlib import Path
 from typing import Any
-
-import pandas as pd
 
 from ..corpus.checked import text_id
 from ..corpus.marks import find_quotation, with_plain_marks
 from ..io.documents import read_document
 from ..io.folders import FileFinder, is_folder_or_archive
-from ..io.inputs import as_series, check_documents, document_names, text_column
+from ..io.inputs import document_names, documents_in
 from ..io.tables import as_text
 from ..predict.first_pass import SentenceCounts
 from ..text.chunks import Sections, sections_of
-from ..text.keys import text_key
 from ..utils.errors import MAX_CHARS
 
-# %% ../../nbs/labelling/00_shelf.ipynb #b75b96f2
+# %% ../../nbs/labelling/00_shelf.ipynb #9338fe11
 class OpenDocument:
     "A document that has been read."
 
@@ -38,23 +36,15 @@ class OpenDocument:
         return self._places[quotation]
 
 
-def _items_in(source: Any, text_col: Hashable | None) -> pd.Series:
-    if isinstance(source, str | Path):
-        source = Path(source).expanduser()
-        if not is_folder_or_archive(source):
-            raise FileNotFoundError(
-                f"There is no folder {source!s:.100}. Give one, a DataFrame, or a list of texts or paths."
-            )
-    items = as_series(source)
-    return text_column(items, text_col, "text") if isinstance(items, pd.DataFrame) else items
-
-
 class Shelf:
     "The documents of `source`. The key of each is its file's name, or the id of its text."
 
     def __init__(self, source: Any, text_col: Hashable | None = None, **reading: Any) -> None:
-        items = _items_in(source, text_col)
-        check_documents(items, reading.get("max_chars", MAX_CHARS))
+        if isinstance(source, str | Path) and not is_folder_or_archive(source := Path(source).expanduser().absolute()):
+            raise FileNotFoundError(
+                f"There is no folder {source!s:.100}. Give one, a DataFrame, or a list of texts or paths."
+            )
+        items = documents_in(source, text_col, max_chars=reading.get("max_chars", MAX_CHARS))
         if len({isinstance(item, Path) for item in items}) != 1:
             raise ValueError("Give some documents to label: either files or texts.")
         self.are_files, self.reading = isinstance(items.iloc[0], Path), reading
@@ -66,24 +56,27 @@ class Shelf:
             items.map(lambda path: path.expanduser().absolute()) if self.are_files else items
         )  # a notebook may chdir
         self.items, self.names = dict(zip(keys, items, strict=True)), dict(zip(keys, names, strict=True))
-        self._by_name = dict(zip(map(as_text, names), keys, strict=True))
-        self._finder = FileFinder(Path(source).expanduser().absolute()) if isinstance(source, str | Path) else None
+        self.keys, self._by_name = keys, defaultdict(set)
+        for name, key in zip(names, keys, strict=True):
+            self._by_name[as_text(name)].add(key)
+        self._finder = FileFinder(source) if isinstance(source, Path) else None
         self._open: dict[str, OpenDocument] = {}
         self.errors: dict[str, str] = {}
 
     def key_for(self, name: Any) -> str:
         "The key of the document that `name` means, if there is one."
         text = as_text(name)
-        return self._finder.name_for(text) if self._finder and text not in self.items else self._by_name.get(text, text)
+        if self._finder and text not in self.items:
+            return self._finder.named(text)[0]
+        if len(keys := self._by_name.get(text, {text})) > 1:
+            raise ValueError(
+                f"Several documents have the name {name!r}. Give each its own, as reset_index(drop=True) does."
+            )
+        return min(keys)
 
-    def size_of(self, key: str) -> str:
-        "Of a file on disk. It tells the file from another of the same name."
-        item = self.items[key]
-        return str(item.stat().st_size) if self.are_files and item.is_file() else ""
-
-    def in_random_order(self) -> list[str]:
-        "The keys, in an order that a restart or a new document doesn't change."
-        return sorted(self.items, key=text_key)
+    def named(self, name: str) -> tuple[str, Path]:
+        "The key and the path of the file that `name` means."
+        return (key := self.key_for(name)), self.items.get(key, Path())
 
     def open(self, key: str) -> OpenDocument | None:
         "The document, unless it cannot be read. Several threads may call this."

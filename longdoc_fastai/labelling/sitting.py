@@ -5,18 +5,19 @@
 # %% auto #0
 __all__ = ['Cell', 'cells_to_review', 'Sitting']
 
-# %% ../../nbs/labelling/04_sitting.ipynb #3452622b
+# %% ../../nbs/labelling/04_sitting.ipynb #f83c5b98
 from collections.abc import Iterator, Sequence
+from itertools import compress
 from typing import Any
 
 import pandas as pd
 
-from ..corpus.checked import CheckedAnswer
+from ..corpus.checked import CheckedAnswer, in_random_order
 from ..io.tables import as_text, is_list
 from .answer_book import AnswerBook
 from ..text.keys import text_key
 
-# %% ../../nbs/labelling/04_sitting.ipynb #c1a68752
+# %% ../../nbs/labelling/04_sitting.ipynb #29bcdc8b
 Cell = tuple[str, str]  # A document's key, and a question
 
 
@@ -31,8 +32,22 @@ def _questions_to_review(row: dict[Any, Any], names: list[str]) -> list[Any]:
 
 
 def cells_to_review(only: Any, book: AnswerBook) -> list[Cell]:
-    "Those that `only` names: a table of `doubtful_labels` or of `predict_df(review=)`, or some documents' names."
-    table, names = only if isinstance(only, pd.DataFrame) else pd.DataFrame(index=list(only)), list(book.asked.by_name)
+    "Those that `only` names: a table of `doubtful_labels` or of `predict_df(review=)`, documents' names, or a mask."
+    names, shelf = list(book.questions), book.shelf
+    if not isinstance(only, pd.DataFrame):
+        given = (
+            only
+            if isinstance(only, pd.Series)
+            else pd.Series(list(only) if pd.api.types.is_list_like(only) else [only])
+        )
+        if given.dtype == bool and not isinstance(only, pd.Series):
+            if len(given) != len(shelf.keys):
+                raise ValueError(
+                    f"only is a mask of {len(given):,} rows, and the source has {len(shelf.keys):,} documents."
+                )
+            return [(key, name) for key in dict.fromkeys(compress(shelf.keys, given)) for name in names]
+        only = pd.DataFrame(index=given.index[given] if given.dtype == bool else given.tolist())
+    table = only
     cells = []
     for name, row in zip(table.index, table.assign(_=0).to_dict("records"), strict=True):
         key, questions = book.shelf.key_for(name), list(map(as_text, _questions_to_review(row, names)))
@@ -43,20 +58,24 @@ def cells_to_review(only: Any, book: AnswerBook) -> list[Cell]:
         cells += [(key, question) for question in questions]
     return list(dict.fromkeys(cells))
 
-# %% ../../nbs/labelling/04_sitting.ipynb #fd7a27f9
+# %% ../../nbs/labelling/04_sitting.ipynb #5c49068c
 class Sitting:
     "Goes through the cells of a `book`: all of them, or `only` some."
 
     def __init__(self, book: AnswerBook, only: Any = None) -> None:
         self.book, self.tick = book, "x"
         if only is None:
-            self.cells = [(key, name) for key in book.shelf.in_random_order() for name in book.asked.by_name]
+            self.cells = [(key, name) for key in in_random_order(book.shelf.items) for name in book.questions]
         else:
             self.cells = cells_to_review(only, book)
-            self.tick = f"again {text_key(repr(sorted(self.cells))).hex()[:6]}"
-        self._undone: list[
-            tuple[int, CheckedAnswer | None, Any]
-        ] = []  # A change's place, what was there, and its answer
+            review = f"again {text_key(repr(sorted(self.cells))).hex()[:6]}"
+            ticks = [
+                one.tick if (one := self.given(cell)) and one.tick.startswith(review) else review for cell in self.cells
+            ]
+            self.tick = max(ticks, key=len, default=review)
+            self.tick += "+" * all(self.given(cell) and book.cells[cell].tick == self.tick for cell in self.cells)
+        self._undone: list[tuple[int, CheckedAnswer | None, Any]] = []  # A place, what was there, and its answer
+        self._skipped: set[Cell] = set()  # In this sitting. The file doesn't note it of a cell that has an answer
         latest = next(reversed(book.cells), ("", ""))[0] if only is None else ""
         self.place = self._next_to_do(next((i for i, (key, _) in enumerate(self.cells) if key == latest), 0))
         if self.is_done:
@@ -65,6 +84,11 @@ class Sitting:
     @property
     def is_done(self) -> bool:
         return self.place == len(self.cells)
+
+    @property
+    def n_open(self) -> int:
+        "The cells that are still to do, the skipped ones too."
+        return sum(self._is_to_do(cell, True) and cell[0] not in self.book.shelf.errors for cell in self.cells)
 
     @property
     def can_undo(self) -> bool:
@@ -77,7 +101,7 @@ class Sitting:
     def _is_to_do(self, cell: Cell, with_skipped: bool) -> bool:
         one = self.book.cells.get(cell)
         if one and one.answer is not None:
-            return self.tick not in ("x", one.tick)
+            return self.tick not in ("x", one.tick) and (with_skipped or cell not in self._skipped)
         return with_skipped or not one or one.tick != "skipped"
 
     def _from(self, start: int) -> Iterator[int]:
@@ -112,7 +136,10 @@ class Sitting:
     def skip(self) -> None:
         "Leave this cell as it is, and go to the next."
         self._write(None, (), "skipped", over=None)
+        self._skipped.add(self.cells[self.place])
         self.place = self._first_readable(iter(range(self.place + 1, len(self.cells))), default=len(self.cells))
+        if self.is_done:
+            self.place = self._next_to_do(0)
 
     def back(self) -> None:
         self.place = self._first_readable(reversed(range(self.place)), default=self.place)

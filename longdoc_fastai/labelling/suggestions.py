@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Taught', 'Suggestions']
 
-# %% ../../nbs/labelling/01_suggestions.ipynb #b551485e
+# %% ../../nbs/labelling/01_suggestions.ipynb #5e6b7229
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,32 +13,35 @@ import numpy as np
 from scipy.sparse import vstack
 
 from ..corpus.checked import CheckedAnswer
+from ..corpus.kinds import Target
+from ..corpus.questions import search_words
 from .shelf import OpenDocument
 from ..predict.first_pass import counts_of_questions
 from ..scoring.finder import Examples, fit_finder, with_context
 from ..scoring.stems import Vocabulary, starting_weights
-from ..targets.questionnaire import Questionnaire
 
-# %% ../../nbs/labelling/01_suggestions.ipynb #75cb6f1d
+# %% ../../nbs/labelling/01_suggestions.ipynb #52aa257a
 #: A document, with a person's answers by question.
 Taught = tuple[OpenDocument, Mapping[str, CheckedAnswer]]
 _MOST_SENTENCES = 50_000
 
 
-def _marked(document: OpenDocument, answers: Mapping[str, CheckedAnswer], asked: Questionnaire) -> np.ndarray:
+def _marked(document: OpenDocument, answers: Mapping[str, CheckedAnswer], asked: Target) -> np.ndarray:
     _, starts, ends = np.array(document.sentences.places).T
     marked = np.zeros((len(starts), len(asked.questions)), bool)
-    for place, name in enumerate(asked.by_name):
+    for place, name in enumerate(question.name for question in asked.questions):
         for quotation in answers[name].marks if name in answers else ():
             for start, end in document.places_of(quotation):
                 marked[:, place] |= (starts < end) & (ends > start)
     return marked
 
 
-def _examples(taught: Sequence[Taught], vocabulary: Vocabulary, asked: Questionnaire) -> tuple[Examples, np.ndarray]:
+def _examples(taught: Sequence[Taught], vocabulary: Vocabulary, asked: Target) -> tuple[Examples, np.ndarray]:
     "Also the question of each output."
     outputs = [(question.name, answer) for question in asked.questions for answer in question.answers]
-    subjects = [[name == other and asked.has_passage(answer) for other in asked.by_name] for name, answer in outputs]
+    subjects = [
+        [name == other.name and asked.has_passage(answer) for other in asked.questions] for name, answer in outputs
+    ]
     answers = [
         [int(own[name].answer == answer) if name in own else -1 for name, answer in outputs] for _, own in taught
     ]
@@ -56,11 +59,11 @@ class Suggestions(NamedTuple):
     weights: np.ndarray  # `[features, questions]`
 
     @classmethod
-    def fit(cls, asked: Questionnaire, taught: Sequence[Taught], others: Sequence[OpenDocument]) -> "Suggestions":
+    def fit(cls, asked: Target, taught: Sequence[Taught], others: Sequence[OpenDocument]) -> "Suggestions":
         "From the first of the `taught` documents. The `others` only show how rare each word is."
         sizes = np.cumsum([len(document.sentences.places) for document, _ in taught])
         taught = taught[: int(sizes.searchsorted(_MOST_SENTENCES)) + 1]
-        questions = counts_of_questions(question.search_words for question in asked.questions)
+        questions = counts_of_questions(map(search_words, asked.questions))
         counts = [one.sentences.counts for one in dict.fromkeys([*(document for document, _ in taught), *others])]
         buckets, n_sentences = np.unique(np.concatenate([some.indices for some in counts]), return_counts=True)
         vocabulary = Vocabulary.of(np.union1d(buckets[n_sentences > 1], np.append(questions.indices, 0)), counts)

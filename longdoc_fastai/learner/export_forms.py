@@ -6,21 +6,21 @@
 __all__ = ['text_transform_from', 'label_reader_from', 'loader_from', 'classifier_from', 'adapter_from', 'language_model_from',
            'form_of']
 
-# %% ../../nbs/learner/00_export_forms.ipynb #05391f61
+# %% ../../nbs/learner/00_export_forms.ipynb #513c36f2
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import MethodType
 from typing import Any
 
 import torch
-from fastai.data.core import DataLoaders
 from torch import Tensor, nn
 
 from ..compat import batch_types_of, remove_capture_hooks
+from ..corpus.kinds import saved_target
+from ..data.adopt import ReadLabels
 from ..data.block import LOADER_CALLBACKS, ChunkedDL, ChunkText, ReadColumns
 from ..data.lm_batches import LMChunkDL
 from ..data.questions import CategorizeAnswers, QuestionsLoss
-from ..data.target_blocks import ReadLabels, reader_for, target_of
 from ..model.adapters import Adapter
 from ..model.auto_pooling import dense_layers
 from ..model.backend import model_settings, new_parts
@@ -31,12 +31,11 @@ from ..model.heads import HEADS, Rescaled, unscaled
 from ..model.language_model import ChunkLanguageModel
 from ..model.recovery import Recovery
 from ..scoring.blend import Blend
-from ..targets.kinds import Target, saved_target
 from ..text.prompts import Prompt
 from ..text.tokens import DocumentTokenizer, without_folder
 from ..train.losses import TargetLoss
 
-# %% ../../nbs/learner/00_export_forms.ipynb #0780049a
+# %% ../../nbs/learner/00_export_forms.ipynb #5fc7897c
 def text_transform_from(
     tokenizer: Any, arch: str, revision: str | None, chunking: dict[str, Any], reads_spelt_out: bool, token_cache: Any
 ) -> ChunkText:
@@ -57,14 +56,8 @@ def _text_form(transform: ChunkText) -> tuple[Any, ...]:
     )
 
 
-def label_reader_from(target: dict[str, Any]) -> ReadColumns:
-    return reader_for(saved_target(target))
-
-
-def _reader_form(reader: ReadColumns, target: Target) -> tuple[Any, ...]:
-    if type(reader) is ReadColumns and reader.tidy is None:
-        return ReadColumns, (reader.cols, reader.as_list)
-    return label_reader_from, ({"kind": target.kind} | vars(target),)  # a pickle can hold any label as it is
+def label_reader_from(target: dict[str, Any]) -> ReadLabels:
+    return ReadLabels(saved_target(target))
 
 # %% ../../nbs/learner/00_export_forms.ipynb #480f210a
 def loader_from(kind: type[ChunkedDL], dataset: Any, options: dict[str, Any], batch_types: dict[str, Any]) -> ChunkedDL:
@@ -141,7 +134,7 @@ def _classifier_form(model: ChunkedClassifier) -> tuple[Any, ...]:
     blend = model.blend and model.blend.arrays()
     return classifier_from, (model.encoder, settings, dict(parts.state_dict()), blend, own_parts)
 
-# %% ../../nbs/learner/00_export_forms.ipynb #56281bd9
+# %% ../../nbs/learner/00_export_forms.ipynb #39c09a4b
 def adapter_from(tuner: Any, trained: set[str], settings: dict[str, Any]) -> Adapter:
     return Adapter.restored(tuner, trained, settings)
 
@@ -157,6 +150,9 @@ def _language_model_form(model: ChunkLanguageModel) -> tuple[Any, ...]:
 
 _FORMS: dict[type, Callable[[Any], tuple[Any, ...]]] = {
     ChunkText: _text_form,
+    ReadColumns: lambda reader: (ReadColumns, (reader.cols, reader.as_list)),
+    # A pickle can hold any label as it is.
+    ReadLabels: lambda reader: (label_reader_from, ({"kind": reader.target.kind} | reader.target.__getstate__(),)),
     ChunkedDL: _loader_form,
     LMChunkDL: _loader_form,
     CategorizeAnswers: lambda one: (CategorizeAnswers, (dict(zip(one.questions, one.choices, strict=True)),)),
@@ -168,9 +164,7 @@ _FORMS: dict[type, Callable[[Any], tuple[Any, ...]]] = {
 }
 
 
-def form_of(value: Any, dls: DataLoaders) -> Any:
-    "How the export of a learner on `dls` writes `value`; or `None`, to pickle it as it is."
-    if type(value) in (ReadColumns, ReadLabels):
-        return _reader_form(value, target_of(dls.train_ds))
+def form_of(value: Any) -> Any:
+    "How an export writes `value`; or `None`, to pickle it as it is."
     form = _FORMS.get(type(value))
     return form(value) if form else None

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['longdoc_learner']
 
-# %% ../../nbs/learner/03_factory.ipynb #179005ff
+# %% ../../nbs/learner/03_factory.ipynb #c1bd4b2d
 from collections.abc import Mapping
 from dataclasses import replace
 from inspect import signature
@@ -22,10 +22,9 @@ from transformers import PreTrainedModel
 
 from ..corpus.documents import Corpus
 from ..corpus.history import History
-from ..data.as_corpus import corpus_of
+from ..data.adopt import corpus_of
 from ..data.block import chunker_of, documents_of
 from ..data.lm_batches import LMChunkDL
-from ..data.target_blocks import check_targets
 from .longdoc import LongDocLearner
 from ..model.adapters import LORA_LR_MULT, Adapter, check_lora
 from ..model.auto_pooling import Pooling, named_pooling
@@ -42,7 +41,7 @@ from ..train.optimizer import default_lr, fused_adam
 from ..tune.new_head import InitialWeights, check_descriptions, init_head_scale
 from ..utils.errors import check_options, did_you_mean
 
-# %% ../../nbs/learner/03_factory.ipynb #e1a082e7
+# %% ../../nbs/learner/03_factory.ipynb #5a0032dc
 def _names_an_encoder(pool: Any, chunker: EncoderChunker) -> bool:
     if isinstance(pool, str) and pool not in HEADS:
         return (
@@ -55,7 +54,7 @@ def _check_data(dls: DataLoaders, n_out: int | None, has_fixed_labels: bool) -> 
     "Returns the number of outputs."
     if not len(dls.train_ds) and (len(dls.valid_ds) or not n_out):  # a loaded model has no rows at all
         raise ValueError("There are no training rows. Check the data and its splitter.")
-    check_targets(dls, has_fixed_labels)
+    corpus_of(dls).check_teaches(has_fixed_labels)
     if n_out is not None and get_c(dls) not in (0, n_out):
         raise ValueError(f"n_out={n_out}, but the targets need {get_c(dls)} outputs. Leave n_out out.")
     if not (n_out or get_c(dls)):
@@ -64,7 +63,7 @@ def _check_data(dls: DataLoaders, n_out: int | None, has_fixed_labels: bool) -> 
 
 
 def _chosen_head(pool: Any, chunk_pool: str, corpus: Corpus, has_own_descriptions: bool) -> Any:
-    check_descriptions(corpus.descriptions, corpus.target, corpus.chunker)
+    check_descriptions(corpus.target.descriptions, corpus.target, corpus.chunker)
     if pool is None:
         pool = corpus.target.default_head(chunk_pool, corpus.is_decided_by_passages)
     if has_own_descriptions and pool != "label_match":
@@ -81,7 +80,7 @@ def _token_budget(model: ChunkedClassifier, dls: DataLoaders, asked: Any, max_by
     estimate = MemoryEstimate(model, chunker.chunk_len, rank_device(dls.device), batch_chunks)
     return choose_budget(estimate, asked if isinstance(asked, str) else int(asked), max_bytes)
 
-# %% ../../nbs/learner/03_factory.ipynb #52e83713
+# %% ../../nbs/learner/03_factory.ipynb #6924493f
 def longdoc_learner(
     dls: DataLoaders,  # Built on a `ChunkedTextBlock`, whose `arch` is the encoder
     pool: str | nn.Module | None = None,  # From a document's chunk vectors to its scores: a name or your own module
@@ -111,13 +110,13 @@ def longdoc_learner(
     for given in (pool, arch):
         check_has_no_adapter(given)
     if dls.n_inp != 1:
-        raise ValueError(f"The model takes one input, but n_inp={dls.n_inp}. Join texts as one with Sections([...]).")
+        raise ValueError(f"The model takes one input, but n_inp={dls.n_inp}. Join the texts into one.")
     if arch is None and _names_an_encoder(pool, chunker):
         arch, pool = pool, None  # type: ignore[assignment]
     source = Path(arch if isinstance(arch, str | Path) else chunker.arch)
-    corpus = corpus_of(dls, _check_data(dls, n_out, has_fixed_labels=is_saved_model(source)))
-    if descriptions is not None:
-        corpus = replace(corpus, descriptions=descriptions)
+    n_out, corpus = _check_data(dls, n_out, has_fixed_labels=is_saved_model(source)), corpus_of(dls)
+    described = corpus.target.descriptions if descriptions is None else descriptions
+    corpus = replace(corpus, target=replace(corpus.target, n_out=n_out, descriptions=described))
     pool = _chosen_head(pool, chunk_pool, corpus, bool(descriptions))
     check_model_options(pool, "mean" if chunk_pool == "auto" else chunk_pool, backprop_frac, cache_vectors)
     check_lora(lora)
@@ -155,7 +154,7 @@ def longdoc_learner(
         "train_bn": False,
         "splitter": ChunkedClassifier.parameter_groups,
         "words": words,
-        "descriptions": corpus.descriptions,
+        "descriptions": described,
     }
     saved = next((folder for folder in (source, Path(chunker.arch)) if is_saved_model(folder)), None)
     history = encoder_history(source) if saved == source else History()

@@ -67,7 +67,7 @@ def _over_tokens(metric: Any) -> Any:
     is_perplexity = metric is fastai.metrics.Perplexity or isinstance(metric, fastai.metrics.Perplexity)
     return TokenMetric("perplexity") if is_perplexity else metric
 
-# %% ../../nbs/learner/04_language_model.ipynb #7ddca6f9
+# %% ../../nbs/learner/04_language_model.ipynb #bf5104e3
 class LongDocLMLearner(EncoderLearner):
     "A `Learner` for a `ChunkLanguageModel`."
 
@@ -111,7 +111,7 @@ class LongDocLMLearner(EncoderLearner):
         dl.show_batch(batch, max_n, guesses.numpy())
 
     def export_form(self, value: Any) -> Any:
-        return (TokenMetric, (value.name,)) if type(value) is TokenMetric else form_of(value, self.dls)
+        return (TokenMetric, (value.name,)) if type(value) is TokenMetric else form_of(value)
 
     def predict(self, *args: Any, **kwargs: Any) -> Any:
         raise TypeError(

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['fine_tune', 'LongDocLearner']
 
-# %% ../../nbs/learner/02_longdoc.ipynb #9ea3198e
+# %% ../../nbs/learner/02_longdoc.ipynb #6b44fbd4
 import math
 import threading
 import warnings
@@ -38,13 +38,12 @@ from torch import Tensor
 
 from ..corpus.documents import Corpus, LabelledDocuments
 from ..corpus.history import History, KnownAnswers
-from ..data.as_corpus import corpus_of
-from ..data.block import chunker_of, columns_of, documents_of, text_input
-from ..data.dataloaders import ChunkedTextDataLoaders
-from ..data.evaluation_data import labelled_loader, readable_rows
-from ..data.marked_rows import marks_of
-from ..data.rows import read_text, read_texts
-from ..data.target_blocks import target_of
+from ..corpus.kinds import Target
+from ..corpus.sources import source_name
+from ..data.adopt import corpus_of, getter_of, target_of, text_col_of
+from ..data.block import chunker_of, documents_of, text_input
+from ..data.loaders import ChunkedTextDataLoaders
+from ..data.other_rows import labelled_rows
 from ..diagnose.costs import Costs, Schedule, in_words, measure_costs
 from ..diagnose.planning import Plan, plan_fit
 from ..diagnose.speeds import Exchange
@@ -55,7 +54,9 @@ from ..distributed.ranks import Ranks
 from ..evaluate.explanation import Explanation, explain_text
 from ..evaluate.length_report import LengthReport, measure_lengths
 from ..evaluate.measuring import doubts_in, evaluation_of, score_to_quote, stored_record
+from ..evaluate.pages import about_page
 from ..evaluate.report import Evaluation
+from ..io.documents import read_document
 from .export_forms import form_of
 from .saving import ModelToSave
 from ..model.backend import TorchBackend, load_head
@@ -66,6 +67,8 @@ from ..model.heads import LabelMatchHead, unscaled
 from ..model.onnx_export import ExportCheck
 from ..predict.pipeline import DocumentPipeline
 from ..predict.predictor import BasePredictor
+from ..scoring.flags import fitted_threshold
+from ..scoring.likelihood import Likelihood, likelihood_of
 from longdoc_fastai.storage.config import (
     StoredModel,
     Threshold,
@@ -74,10 +77,8 @@ from longdoc_fastai.storage.config import (
 )
 from ..storage.pickles import migrated_learner
 from ..storage.record import ScoredRows, ValidationRecord
-from ..targets.flags import fitted_threshold
-from ..targets.kinds import Target
-from ..targets.likelihood import Likelihood, likelihood_of
 from ..text.chunks import Sections
+from ..text.unread import is_unread
 from ..train.encoder_learner import EncoderLearner, instances_of
 from ..train.loss_scale import FitLossScale
 from longdoc_fastai.train.losses import (
@@ -366,14 +367,14 @@ def _finish(learn: "LongDocLearner", corpus: Corpus, result: FitResult, outcome:
         score = score_to_quote(record, corpus.target, learn._backend.decode) if record else None
         say(closing_words(outcome, result, score, has_epochs))
 
-# %% ../../nbs/learner/02_longdoc.ipynb #1f8aef62
+# %% ../../nbs/learner/02_longdoc.ipynb #8af363ff
 class _DueBlend(NamedTuple):
     corpus: Corpus  # As it was when the fit began
     earlier: EarlierModel | None
 
 
 _OWN_CALLBACKS = (FasterHead, LearnFromMarks, FitThreshold, LeaveOutUnknown, CheckMetrics)
-_OF_THE_MOMENT = {"initial_weights", "_due_blend", "_head_snapshot", "_is_training", "_exchange"}
+_OF_THE_MOMENT = {"initial_weights", "_due_blend", "_head_snapshot", "_is_training", "_exchange", "_corpus"}
 _OWN_ATTRIBUTES = {"_loss_func", "descriptions", "history", "words", "blend_report", "kept_record"}
 _OWN_ATTRIBUTES |= {"_encoder_saw_labels"}
 _STOCK_CALLBACKS = {TrainEvalCallback, Recorder, ProgressCallback, CastToTensor, MixedPrecision, FitThreshold}
@@ -386,7 +387,7 @@ def _needs_fastais_loop(dl: DataLoader, callbacks: Sequence[Callback]) -> bool:
         return True
     return has_own_transforms(dl) or bool(set(map(type, callbacks)) - _STOCK_CALLBACKS)
 
-# %% ../../nbs/learner/02_longdoc.ipynb #56540c00
+# %% ../../nbs/learner/02_longdoc.ipynb #5450ff4c
 class LongDocLearner(EncoderLearner):
     "A `Learner` for a `ChunkedClassifier`."
 
@@ -400,6 +401,7 @@ class LongDocLearner(EncoderLearner):
     _head_snapshot: Snapshot | None = None
     _is_training = False
     _exchange = Exchange()
+    _corpus: tuple[Corpus, Corpus] | None = None  # That of its loaders, and its own
 
     def __init__(
         self,
@@ -456,7 +458,7 @@ class LongDocLearner(EncoderLearner):
     @property
     def target(self) -> Target:
         "What the model predicts."
-        return target_of(self.dls.train_ds, self.model.n_out)
+        return replace(target_of(self.dls.train_ds), n_out=self.model.n_out, descriptions=self.descriptions)
 
     @property
     def metrics(self) -> Any:
@@ -511,14 +513,12 @@ class LongDocLearner(EncoderLearner):
     @property
     def corpus(self) -> Corpus:
         "The documents and labels of its loaders, with what the model has met."
-        return replace(corpus_of(self.dls, self.model.n_out, self.history), descriptions=self.descriptions)
-
-    @property
-    def text_col(self) -> str | int:
-        "The column that training read."
-        return next(
-            (name for name in columns_of(text_input(self.dls.train_ds)[1]) if isinstance(name, str | int)), "text"
-        )
+        plain, (known, own) = corpus_of(self.dls), self._corpus or (None, None)
+        if not (
+            own and known is plain and own.history is self.history and own.target.descriptions is self.descriptions
+        ):
+            self._corpus = plain, (own := replace(plain, target=self.target, history=self.history))
+        return own
 
     @property
     def _backend(self) -> TorchBackend:
@@ -571,7 +571,7 @@ class LongDocLearner(EncoderLearner):
             "vocab": list(map(str, self.target.labels)),
             "absent": model.absent,
             "descriptions": fingerprint(sorted(map(repr, self.descriptions.items()))),
-            "marked passages": fingerprint(repr(marks_of(self.dls.train_ds))),
+            "marked passages": fingerprint(repr(list(self.corpus.train.marks))),
             "pool": type(model.head).__name__,
             "head": type(unscaled(model.head)).__name__,  # for a regression, "pool" is only the scale around it
             "chunk_pool": type(model.chunk_pool).__name__,
@@ -645,7 +645,7 @@ class LongDocLearner(EncoderLearner):
             return
 
         def read() -> tuple[Tensor, Tensor] | None:
-            return None if head.has_names else names_and_sample(self._encoder, self.corpus, self.descriptions)
+            return None if head.has_names else names_and_sample(self._encoder, self.corpus)
 
         if found := self.on_one_rank("read the labels' names", read):
             head.set_names(*found)
@@ -751,10 +751,18 @@ class LongDocLearner(EncoderLearner):
     def predictor(self) -> BasePredictor:
         "What answers for the model as it is now."
         pipeline = DocumentPipeline(self.chunker, self.backend, self.target)
-        items_of = partial(read_texts, self.dls.valid_ds)
+        dataset = self.dls.valid_ds
         return BasePredictor(
-            pipeline, self.text_col, items_of, self.current_record, self._shows_progress, self.descriptions
+            pipeline, text_col_of(dataset), getter_of(dataset), self.current_record, self._shows_progress
         )
+
+    def _text_of(self, item: Any) -> str | Sections:
+        "Of one document, or of one row of a table."
+        if isinstance(item, Path) and item.is_dir():
+            raise IsADirectoryError(f"{item} is a folder, and this takes one document. Use predict_df for several.")
+        items = item.to_frame().T if isinstance(item, pd.Series) else pd.Series([item], dtype=object)
+        text = self.predictor.items_of(items).iloc[0]
+        return read_document(text, max_chars=self.chunker.max_chars) if isinstance(text, Path) else text
 
     def predict(self, item: Any, rm_type_tfms: int | None = None, with_input: bool = False) -> Any:
         "The label of one document, its index, and the probability of each label."
@@ -768,10 +776,10 @@ class LongDocLearner(EncoderLearner):
         ]
         if rm_type_tfms is not None or _needs_fastais_loop(self.dls.valid, callbacks):
             with self.lock:
-                item = read_text(self.dls.valid_ds, item) if isinstance(item, Path) and rm_type_tfms is None else item
+                item = self._text_of(item) if isinstance(item, Path) and rm_type_tfms is None else item
                 return super().predict(item, rm_type_tfms, with_input)
-        text, pipeline = read_text(self.dls.valid_ds, item), self.predictor.pipeline
-        outputs, decoded = (torch.from_numpy(rows)[0] for rows in pipeline.run([pipeline.read(text)])[:2])
+        text, pipeline = self._text_of(item), self.predictor.pipeline
+        outputs, decoded = (torch.from_numpy(rows)[0] for rows in pipeline.run([pipeline.read(text)]))
         inputs, targets = self.dls.valid_ds.tls
         shown = [inputs.decode(text_input(inputs)[0](text))] if with_input else []
         return *shown, targets.decode(decoded), decoded, outputs
@@ -815,11 +823,11 @@ class LongDocLearner(EncoderLearner):
             raise TypeError(
                 "explain takes one document. Call it for each, or use Sections([...]) for the parts of one."
             )
-        read = read_text(self.dls.valid_ds, text)
-        original = text if isinstance(text, str | Sections) else read
-        return explain_text(
-            self.predictor.pipeline, self.backend.head_gradient, read, label, original, self.descriptions
-        )
+        read, kept = self._text_of(text), self.kept_record
+        about = about_page(self.history.arch, self.chunker.arch, text.name if isinstance(text, Path) else "")
+        original, record = text if isinstance(text, str | Sections) else read, kept.record if kept else None
+        pipeline, threshold = self.predictor.pipeline, self.stored_threshold.value
+        return explain_text(pipeline, self.backend.head_gradient, read, label, original, record, threshold, about)
 
     def length_report(
         self,
@@ -839,9 +847,17 @@ class LongDocLearner(EncoderLearner):
         "The learner's corpus, with `data` as its validation rows; and how many of those cannot be read."
         if self.target.kind is None:
             raise TypeError("evaluate scores labels and numbers, and this target block is neither. Use validate.")
-        dl = labelled_loader(self.dls, self.target, data, **options)
-        rows = readable_rows(dl, self.history.group_col)
-        return replace(self.corpus, valid=rows), len(dl.dataset) - len(rows)
+        corpus = self.corpus
+        rows = labelled_rows(self.dls, corpus.target, corpus.valid if data is None else data, **options)
+        if not len(rows):
+            raise ValueError(
+                "There are no labelled rows to evaluate on. Pass a table, as in learn.evaluate(df). Or train with "
+                "validation rows, or with fine_tune(0) on ten rows or more, which are then scored by folds."
+            )
+        are_read = np.array([not is_unread(self.chunker, reading) for reading in rows.readings])
+        source = corpus.source if data is None or isinstance(data, LabelledDocuments) else source_name(data)
+        group_col = self.history.group_col if corpus.group_col is None else corpus.group_col
+        return replace(corpus, valid=rows[are_read], group_col=group_col, source=source), int((~are_read).sum())
 
     def _try_scorers(self, with_curve: bool) -> tuple[Any, ...]:
         corpus = self.corpus
@@ -859,7 +875,7 @@ class LongDocLearner(EncoderLearner):
         "How good the model is: a `.verdict`, `.summary`, `.per_label`, `.errors`, and a page to `.save`."
         record = self.current_record()
         if data is None and record and record.training_is_current and not self.corpus.has_validation:
-            data = self.dls.train  # which the folds have scored
+            data = self.corpus.train  # which the folds have scored
         corpus, n_unread = self._table_as_corpus(data, options)
         found = evaluation_of(EncoderScorer(self.backend, self.chunker), corpus, record, n_unread, self._shows_progress)
         return replace(found, curve=self._try_scorers(True)[1]) if with_curve and found.curve is None else found
@@ -875,7 +891,7 @@ class LongDocLearner(EncoderLearner):
         if len(keys) and not (known and (known.places_of(keys) >= 0).mean() > 0.99):  # the scorers' folds serve then
             by_words = self._try_scorers(False)[0]
             known = by_words + known if by_words and known else by_words or known
-        own = [dl for dl in self.dls.loaders[:2] if len(dl.dataset)]
+        own = [side for side in (self.corpus.train, self.corpus.valid) if len(side)]
         corpora = (self._table_as_corpus(table, options)[0] for table in (own if data is None and own else [data]))
         return doubts_in(EncoderScorer(self.backend, self.chunker), corpora, known, self._shows_progress)
 
@@ -934,7 +950,7 @@ class LongDocLearner(EncoderLearner):
 
     def export_form(self, value: Any) -> Any:
         if value is not self:
-            return form_of(value, self.dls)
+            return form_of(value)
         # First a blank learner, so that the user's callbacks can refer to it.
         return object.__new__, (type(self),), self._export_state(), None, None, LongDocLearner.take_export_state
 
@@ -988,7 +1004,6 @@ class LongDocLearner(EncoderLearner):
             self.backend,
             self.dls,
             self.corpus,
-            self.text_col,
             self.stored_threshold,
             self.loss_func,
             self.words,
@@ -1011,7 +1026,7 @@ class LongDocLearner(EncoderLearner):
         config = saved.config
         load_head(self.model, saved)
         self.model.absent, self.history = config.target.absent_outputs, saved.history
-        self.descriptions = config.described
+        self.descriptions = config.target.descriptions
         if self.words or not config.fits_words:
             self.model.blend = saved.blend
         if saved.record and config.words == bool(self.model.blend):

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['ModelToSave']
 
-# %% ../../nbs/learner/01_saving.ipynb #037b41cb
+# %% ../../nbs/learner/01_saving.ipynb #8cdbd162
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,16 +13,14 @@ from typing import Any
 
 import numpy as np
 from fastai.data.core import DataLoaders
-from fastcore.foundation import L
 
 from ..corpus.documents import Corpus
 from ..corpus.history import describe_split
-from ..data.block import chunker_of, documents_of, splitting_of
+from ..corpus.split import ignores_is_valid
+from ..data.adopt import getter_of, text_col_of
+from ..data.block import chunker_of, documents_of
 from ..data.own_getters import text_source
-from ..data.rows import read_texts
-from ..data.splits import ignores_is_valid
-from ..io.inputs import texts_of
-from ..io.tables import as_text
+from ..io.inputs import documents_in, texts_of
 from ..model.backend import TorchBackend, model_settings, save_weights
 from ..model.onnx_export import ExportCheck, write_export
 from longdoc_fastai.storage.config import (
@@ -41,7 +39,7 @@ from ..text.tokens import without_folder
 from ..text.web_pages import CLEANERS
 from ..train.losses import TargetLoss
 
-# %% ../../nbs/learner/01_saving.ipynb #19455cca
+# %% ../../nbs/learner/01_saving.ipynb #89ed5c0c
 @dataclass(frozen=True)
 class ModelToSave:
     "All that a folder holds of a learner."
@@ -49,7 +47,6 @@ class ModelToSave:
     backend: TorchBackend
     dls: DataLoaders
     corpus: Corpus
-    text_col: str | int
     threshold: Threshold
     loss_func: Any
     fits_words: bool
@@ -60,7 +57,7 @@ class ModelToSave:
         check_no_rare_text(model.blend, self.record)
         return ModelConfig(
             arch=corpus.history.arch or without_folder(chunker.arch),
-            **text_source(self.dls, self.text_col),
+            **text_source(self.dls, text_col_of(self.dls.train_ds)),
             clean=name_of(chunker.clean, CLEANERS),
             chunking=chunker.settings,
             reads_spelt_out=chunker.reads_spelt_out,
@@ -69,17 +66,15 @@ class ModelToSave:
             threshold=self.threshold,
             words=model.blend is not None,
             has_record=self.record is not None,
-            descriptions={"_".join(map(as_text, L(name))): text for name, text in corpus.descriptions.items()},
         )
 
     def _split(self) -> dict[str, Any] | None:
         corpus = self.corpus
         if not (len(corpus.train) and len(self.dls.loaders) > 1):
             return corpus.history.split
-        group_col = splitting_of(self.dls.train_ds).group_col
-        group_col = corpus.history.group_col if group_col is None else group_col
+        group_col = corpus.history.group_col if corpus.group_col is None else corpus.group_col
         return describe_split(corpus.keys, corpus.is_valid) | {
-            "ignored_is_valid": ignores_is_valid(self.dls.valid_ds.items),
+            "ignored_is_valid": ignores_is_valid(corpus),
             "group_col": group_col if isinstance(group_col, str | int) else None,
         }
 
@@ -110,7 +105,16 @@ class ModelToSave:
 
     def _documents_to_check(self, texts: Any) -> Sequence[Document]:
         if texts is not None:
-            found = texts_of(read_texts(self.dls.valid_ds, texts), max_chars=self.corpus.chunker.max_chars)
+            found = texts_of(
+                documents_in(
+                    texts,
+                    None,
+                    text_col_of(self.dls.valid_ds),
+                    self.corpus.chunker.max_chars,
+                    getter_of(self.dls.valid_ds),
+                ),
+                max_chars=self.corpus.chunker.max_chars,
+            )
             return [self.corpus.chunker.cut(text) for text in found if not isinstance(text, Exception)]
         documents = documents_of(self.dls.valid if len(self.dls.valid_ds) else self.dls.train)[:200]
         return documents[: np.cumsum([len(one.spans) for one in documents]).searchsorted(2000) + 1]

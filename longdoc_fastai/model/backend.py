@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['TorchBackend', 'new_parts', 'model_settings', 'save_weights', 'load_head']
 
-# %% ../../nbs/model/14_backend.ipynb #a7ecada3
+# %% ../../nbs/model/14_backend.ipynb #9e96b5d6
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -20,6 +20,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from ..compat import attention_implementation, save_on_any_rank, without_cudnn
+from ..corpus.kinds import Target
 from .adapters import plain_encoder
 from .chunk_pools import CHUNK_POOLS, Projected
 from .classifier import ChunkedClassifier, evaluating
@@ -27,7 +28,6 @@ from .encoders import quiet_transformers
 from .heads import HEADS, Rescaled, unscaled
 from ..scoring.blend import Blend
 from ..storage.config import HEAD_FILE, StoredModel, TorchConfig, name_of
-from ..targets.kinds import Target
 
 # %% ../../nbs/model/14_backend.ipynb #8f944c32
 @dataclass(frozen=True)

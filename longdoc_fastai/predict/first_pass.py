@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['counts_of_questions', 'SentenceCounts', 'find_passages', 'first_passages']
 
-# %% ../../nbs/predict/06_first_pass.ipynb #681cf22e
+# %% ../../nbs/predict/06_first_pass.ipynb #2a66e55f
+import re
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,9 +15,10 @@ import numpy as np
 import pandas as pd
 from scipy.sparse import csr_array, vstack
 
-from ..io.inputs import as_series, check_documents, text_column, texts_of
-from ..io.reading import ocr_pages_of
-from .answers import Answers, readable, with_ocr_pages
+from ..corpus.kinds import Target
+from ..corpus.questions import read_questions, search_words
+from ..io.inputs import documents_in, texts_of
+from .answers import Answers, Found, readable
 from .passages import passage_at, untaken
 from ..scoring.finder import WITHOUT_LABELS, evidence_probabilities, with_context
 from longdoc_fastai.scoring.stems import (
@@ -27,24 +29,24 @@ from longdoc_fastai.scoring.stems import (
     sentences_of,
     starting_weights,
 )
-from ..targets.questionnaire import read_questions
 from ..text.chunks import Sections, sections_of
 from ..text.sentences import sentences_around
 from ..text.unread import Unread
 from ..utils.errors import MAX_CHARS, check_count
 from ..utils.progress import with_progress
 
-# %% ../../nbs/predict/06_first_pass.ipynb #caa9eeef
-def _listed_with_answers(questions: Any) -> bool:
-    "Whether they are in one of the forms that only the widget and the workbook need."
-    return isinstance(questions, Path) or (
-        isinstance(questions, Mapping) and any(isinstance(one, Mapping) for one in questions.values())
-    )
-
-
-def _checked_questions(questions: Any) -> dict[Any, str]:
-    if isinstance(questions, str):
-        questions = [questions]
+# %% ../../nbs/predict/06_first_pass.ipynb #95eb3e76
+def _sought(questions: Any) -> dict[Any, str]:
+    "The words to look for, by the name of each question."
+    is_file = isinstance(questions, str) and re.fullmatch(r"[^\n]*\.(json|csv|tsv|xlsx?|ods)", questions, re.IGNORECASE)
+    if (
+        is_file
+        or isinstance(questions, Path)
+        or isinstance(questions, Mapping)
+        and any(isinstance(one, Mapping) for one in questions.values())
+    ):
+        return {one.name: search_words(one) for one in read_questions(questions).questions}
+    questions = [questions] if isinstance(questions, str) else questions
     named = dict(questions) if isinstance(questions, Mapping | pd.Series) else {text: text for text in questions}
     if not named:
         raise ValueError("There are no questions. Give a dict from a name to its sentence.")
@@ -53,7 +55,7 @@ def _checked_questions(questions: Any) -> dict[Any, str]:
             raise ValueError(f"The question {name!r} is {text!r:.40}. Give a sentence that says what to look for.")
     return named
 
-# %% ../../nbs/predict/06_first_pass.ipynb #806a6b37
+# %% ../../nbs/predict/06_first_pass.ipynb #7aab5abe
 def counts_of_questions(texts: Iterable[str]) -> csr_array:
     "`[questions, buckets]`."
     return vstack([question_counts(*plain_tokens(text)[:2]) for text in texts], "csr")
@@ -64,7 +66,6 @@ class SentenceCounts:
 
     def __init__(self, text: str | Sections) -> None:
         self.sections, self.places, counts = sections_of(text), [], []
-        self.ocr_pages = ocr_pages_of(text)
         for number, section in enumerate(self.sections):
             pieces, ids, offsets = plain_tokens(section)
             sentences = sentences_of(pieces, ids)
@@ -94,10 +95,10 @@ class SentenceCounts:
                     "section": section,
                 }
 
-# %% ../../nbs/predict/06_first_pass.ipynb #4f916a24
+# %% ../../nbs/predict/06_first_pass.ipynb #deee0dad
 def find_passages(
     texts: Any,  # As for `predict_df`: a text or a `Path`, a collection or table of them, or the `Path` of a folder
-    questions: Any,  # From a name to its sentence; only sentences; or as for `Labeller`, with the `Path` of a file
+    questions: Any,  # From a name to its sentence; only sentences; or as for `Labeller`, perhaps in a file
     top: int = 3,  # The most passages for each question and document
     text_col: Hashable | None = None,
     *,
@@ -106,28 +107,21 @@ def find_passages(
 ) -> pd.DataFrame:
     "The likeliest passages for each question, in the columns of `evidence_df`. It needs no labels and no model."
     check_count("top", top, least=1)
-    if _listed_with_answers(questions):
-        questions = {one.name: one.search_words for one in read_questions(questions).questions}
-    named, items = _checked_questions(questions), as_series(texts)
-    items = text_column(items, text_col, "text") if isinstance(items, pd.DataFrame) else items
-    check_documents(items, max_chars)
-    return first_passages(items, named, top, max_chars=max_chars, allow_scans=allow_scans).evidence()
+    sought, items = _sought(questions), documents_in(texts, text_col, max_chars=max_chars)
+    found = first_passages(items, sought, top, max_chars=max_chars, allow_scans=allow_scans)
+    return Answers(Target(), items, found).warn_of_errors().evidence()
 
 
-def first_passages(items: pd.Series, named: Mapping[Any, str], top: int, **reading: Any) -> Answers:
-    "The passages of `find_passages`, and the error of each of `items`. `reading` is for `read_document`."
-    errors: list[Exception | None] = []
-    documents = list(readable(with_progress(texts_of(items, **reading), len(items), "Reading"), SentenceCounts, errors))
-
-    asked = counts_of_questions(named.values())
-    counts = [document.counts for document in documents]
+def first_passages(items: pd.Series, sought: Mapping[Any, str], top: int, **reading: Any) -> list[Found | Exception]:
+    "For each of `items`, its passages or its error. `reading` is for `read_document`."
+    found: list[Any] = []
+    documents = list(readable(with_progress(texts_of(items, **reading), len(items), "Reading"), SentenceCounts, found))
+    asked, counts = counts_of_questions(sought.values()), [document.counts for document in documents]
     vocabulary = Vocabulary.of(np.unique(np.concatenate([some.indices for some in [asked, *counts]])), counts)
-    weights, rows = csr_array(starting_weights(vocabulary, asked)), []
-    for number, document in enumerate(documents):
+    weights = csr_array(starting_weights(vocabulary, asked))
+    for document, facts in zip(documents, (one for one in found if isinstance(one, dict)), strict=True):
         scores = with_context((vocabulary.features(document.counts) @ weights).toarray())
-        for name, own in zip(named, scores.T, strict=True):
-            rows += [
-                {"document": number, "label": name, "probability": np.nan} | one for one in document.passages(own, top)
-            ]
-    found = with_ocr_pages(pd.DataFrame(index=range(len(documents))), rows, [one.ocr_pages for one in documents])
-    return Answers.of(items, *found, errors)
+        for place, name in enumerate(sought):
+            about = {"question": place, "label": name, "probability": np.nan}
+            facts["passages"] += [about | one for one in document.passages(scores[:, place], top)]
+    return found

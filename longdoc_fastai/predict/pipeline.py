@@ -5,8 +5,8 @@
 # %% auto #0
 __all__ = ['Scored', 'D', 'Backend', 'CutText', 'batches_of', 'DocumentPipeline']
 
-# %% ../../nbs/predict/00_pipeline.ipynb #cc1c812c
-from collections.abc import Callable, Iterable, Iterator, Sequence
+# %% ../../nbs/predict/00_pipeline.ipynb #73e005ba
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Protocol, TypeVar
@@ -14,8 +14,8 @@ from typing import Protocol, TypeVar
 import numpy as np
 import pandas as pd
 
+from ..corpus.kinds import Target
 from ..scoring.blend import Blend
-from ..targets.kinds import Target
 from ..text.chunks import Chunker, Document, Sections, report_dropped
 from ..text.unread import Unread, how_read, is_unread, unread_error
 from ..utils.errors import name_rows
@@ -70,7 +70,7 @@ def batches_of(documents: Iterable[D], most_documents: int = 64, most_chunks: in
     if batch:
         yield batch
 
-# %% ../../nbs/predict/00_pipeline.ipynb #c2aff1bd
+# %% ../../nbs/predict/00_pipeline.ipynb #4601ca4e
 @dataclass(frozen=True)
 class DocumentPipeline:
     "All that a prediction needs."
@@ -107,21 +107,19 @@ class DocumentPipeline:
         "For each document, the pipeline that answers it, and its chunks' vectors."
         return [(self, vectors) for vectors in self.backend.vectors(self.chunker.batch(documents))]
 
-    def run(
-        self,
-        texts: Iterable[CutText],  # From `read`
-        score: Callable[[list[CutText]], Scored] | None = None,  # In place of `outputs`
-    ) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]:
-        "The back end's outputs for `texts`, what they decode to, and the tokens and chunks of each text."
-        chunker, results, counts = self.chunker, [], []
+    def batches(self, texts: Iterable[CutText]) -> Iterator[list[CutText]]:
+        "`batches_of` some `texts`, with a warning at the end if `max_chunks` has dropped any tokens."
+        counts = []
         for documents in batches_of(texts):
-            results.append((score or self.outputs)(documents))
-            counts += [(len(d.ids), len(chunker.kept_spans(d)), chunker.dropped_tokens(d)) for d in documents]
-        n_tokens, n_chunks, n_dropped = np.array(counts, dtype=int).reshape(-1, 3).T
-        report_dropped(chunker, list(zip(n_tokens, n_dropped, strict=True)))
-        nothing = [(np.empty((0, self.target.n_out), np.float32), np.empty(0))]
-        outputs, decoded = map(np.concatenate, zip(*results or nothing, strict=True))
-        return outputs, decoded, {"n_tokens": n_tokens, "n_chunks": n_chunks}
+            counts += [(len(one.ids), self.chunker.dropped_tokens(one)) for one in documents]
+            yield documents
+        report_dropped(self.chunker, counts)
+
+    def run(self, texts: Iterable[CutText]) -> Scored:
+        "`outputs`, for any number of `texts`."
+        nothing = np.empty((0, self.target.n_out), np.float32), np.empty(0)
+        outputs, decoded = zip(*list(map(self.outputs, self.batches(texts))) or [nothing], strict=True)
+        return np.concatenate(outputs), np.concatenate(decoded)
 
     def read_all(self, items: pd.Series, texts: Iterable[str | Sections | Exception]) -> Iterator[CutText]:
         "`read` for the `texts` of `items`, where a result has no room for an error."

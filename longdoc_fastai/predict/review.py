@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['STORED_SHARES', 'lower_bound', 'Bounds', 'check_review', 'Cuts', 'Outlook', 'outlooks_of', 'outlook_for', 'Review']
 
-# %% ../../nbs/predict/03_review.ipynb #a8779a26
+# %% ../../nbs/predict/03_review.ipynb #a9b0832e
 import warnings
 from bisect import bisect_left
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
 from numbers import Real
 from typing import Any, NamedTuple
@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from ..corpus.kinds import Question, Target
+from ..io.tables import as_text
 from ..storage.record import ScoredRows, ValidationRecord
-from ..targets.kinds import Target
-from ..utils.errors import OWN_ANSWERS
 
 # %% ../../nbs/predict/03_review.ipynb #b82b02bd
 def lower_bound(n_right: Any, n: Any, z: float = 1.96) -> Any:
@@ -78,7 +78,7 @@ class Cuts(NamedTuple):
         least = sure.min(axis=1, keepdims=True)
         return (sure < np.where(are_withheld, self.withheld, self.given)) | (sure == least) & (least < self.row)
 
-# %% ../../nbs/predict/03_review.ipynb #8878e06b
+# %% ../../nbs/predict/03_review.ipynb #e5f7b2b9
 class Outlook(NamedTuple):
     "What a review comes to on the held-out rows."
 
@@ -96,7 +96,7 @@ class Outlook(NamedTuple):
         if self.missed is not None:
             text += f" About {self.missed:.0%} of all true labels are missed and not flagged."
         if self.unsure:
-            names = ", ".join(repr(target.labels[output]) for output in self.unsure)
+            names = ", ".join(repr(target.title_of(output)) for output in self.unsure)
             text += f" That does not hold for {names}: the model misses these often, or has too few examples to tell."
         return text
 
@@ -156,7 +156,7 @@ def outlook_for(
     most = int(100 * outlook.most) / 100
     return outlook, f"the {len(rows):,} held-out documents support at most {most}. Lower it, or label more"
 
-# %% ../../nbs/predict/03_review.ipynb #da40819a
+# %% ../../nbs/predict/03_review.ipynb #a11311e5
 class Review:
     "Flags the answers to check, so that `share` of the others are right."
 
@@ -164,13 +164,13 @@ class Review:
         self, share: float, record: ValidationRecord | None, target: Target, decode: Callable[..., Any]
     ) -> None:
         check_review(share, target)
-        self.share, self.record, self.target = share, record, target
+        self.share, self.target = share, target
         self.outlook, why = outlook_for(share, record, target, decode)
         self.warning = None
         if self.outlook.flagged == 1:
             self.warning = f"Every answer is flagged for review={share}, because {why}."
         elif record and record.may_be_unchecked:
-            self.warning = f"review={share} may not hold for this model. {OWN_ANSWERS}"
+            self.warning = f"review={share} may not hold: this model's labels came from a table of a model's answers."
         if self.warning:
             warnings.warn(self.warning, stacklevel=3)
 
@@ -179,23 +179,12 @@ class Review:
         "What to expect, in words."
         return self.outlook.in_words(self.share, self.target)
 
-    def caution(self, question: int, answer: Any) -> str | None:
+    def caution(self, question: Question, answer: Any) -> str | None:
         "For an `answer` that is not flagged: the others that the model may have missed."
-        target = self.target
-        outputs = [i for i in (target.groups[question] if target.groups else [question]) if i in self.outlook.unsure]
-        others = ["yes" if target.has_threshold else str(target.subject_of(i)[bool(target.choices)]) for i in outputs]
-        others = [one for one in others if one != str(answer)]
+        pairs = zip(question.outputs, question.answers, strict=False)  # a label's one output is its yes
+        others = [as_text(other) for output, other in pairs if output in self.outlook.unsure and other != answer]
         return f"The model may miss {' or '.join(map(repr, others))} without a flag." if others else None
 
-    def columns(self, outputs: np.ndarray, decoded: np.ndarray, familiarities: np.ndarray) -> Mapping[str, Any]:
-        "`confidence` and `needs_review`, and where a row has several answers, which of them."
-        target, sure = self.target, self.target.confidences(outputs, decoded)
-        if self.record and np.median(self.record.familiarities) > 0:
-            sure = np.where(familiarities[:, None] <= self.record.least_familiarity, 0, sure)
-        flags = self.outlook.cuts.flags(sure, target.are_withheld(decoded, self.outlook.usual))
-        found: dict[str, Any] = {"confidence": sure.min(axis=1), "needs_review": flags.any(axis=1)}
-        if target.has_threshold:
-            found["labels_to_review"] = target.answers(outputs, flags)
-        for i, name in enumerate(target.columns if target.choices else ()):
-            found |= {f"confidence_{name}": sure[:, i], f"needs_review_{name}": flags[:, i]}
-        return found
+    def flags(self, confidences: np.ndarray, decoded: np.ndarray) -> np.ndarray:
+        "`[documents, questions]`: the answers to check."
+        return self.outlook.cuts.flags(confidences, self.target.are_withheld(decoded, self.outlook.usual))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Convert', 'ScorersBackend', 'are_decided', 'with_shortcut', 'choose_margin', 'Shortcut', 'FastPipeline']
 
-# %% ../../nbs/predict/04_shortcut.ipynb #8741ee44
+# %% ../../nbs/predict/04_shortcut.ipynb #b70d34af
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,10 +13,10 @@ from typing import Self
 
 import numpy as np
 
+from ..corpus.kinds import Target
 from .pipeline import DocumentPipeline, Scored
 from ..scoring.blend import Blend
 from ..storage.record import ScoredRows, ValidationRecord
-from ..targets.kinds import Target
 from ..text.chunks import PAD, Document
 
 # %% ../../nbs/predict/04_shortcut.ipynb #e677527e

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Scorer']
 
-# %% ../../nbs/scoring/05_scorer.ipynb #ed521271
+# %% ../../nbs/scoring/05_scorer.ipynb #2f91e14f
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Self
@@ -15,7 +15,7 @@ import numpy as np
 from ..corpus.documents import Corpus
 
 if TYPE_CHECKING:
-    from longdoc_fastai.targets.likelihood import Likelihood
+    from longdoc_fastai.scoring.likelihood import Likelihood
 
 # %% ../../nbs/scoring/05_scorer.ipynb #a59cff54
 class Scorer(ABC):

@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['Subjects', 'subjects_of', 'sentence_sample', 'answer_flags', 'Lesson', 'lesson_of', 'fit_reader']
 
-# %% ../../nbs/scoring/08_sentence_fit.ipynb #26405c28
-from collections.abc import Mapping
+# %% ../../nbs/scoring/08_sentence_fit.ipynb #5bbc0738
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,8 +14,10 @@ from scipy.sparse import coo_array, csr_array, vstack
 from torch import Tensor
 
 from ..corpus.documents import Corpus
+from ..corpus.kinds import Target, plain_words
 from ..io.tables import as_text
 from .finder import RANK_WEIGHTS, Examples, Finder, Reader, best_sentences, reader_clues
+from .likelihood import Likelihood
 from .ngrams import N_BUCKETS
 from longdoc_fastai.scoring.stems import (
     Pieces,
@@ -27,10 +28,8 @@ from longdoc_fastai.scoring.stems import (
     sentences_of,
     starting_weights,
 )
-from ..targets.kinds import Target, plain_words
-from ..targets.likelihood import Likelihood
 
-# %% ../../nbs/scoring/08_sentence_fit.ipynb #54883f46
+# %% ../../nbs/scoring/08_sentence_fit.ipynb #128973bf
 class Subjects(NamedTuple):
     "Of a target."
 
@@ -39,15 +38,15 @@ class Subjects(NamedTuple):
     kinds: np.ndarray  # Of each output. Those of one kind, such as every yes, share most of their weights
 
 
-def subjects_of(target: Target, descriptions: Mapping[Any, str]) -> Subjects:
+def subjects_of(target: Target) -> Subjects:
     "What the finder looks for."
-    meanings, present = target.meanings(descriptions), target.present_outputs
+    meanings, present = target.meanings(), target.present_outputs
     if not target.choices:
         return Subjects(meanings, np.diag(present), np.zeros(target.n_out, int))
     answers = [as_text(answer).lower() for some in target.choices for answer in some]
     texts, of_outputs = [], np.zeros((target.n_out, len(target.groups)), np.float32)
     for subject, (column, group) in enumerate(zip(target.columns, target.groups, strict=True)):
-        question = descriptions.get(column, plain_words(column))
+        question = target.descriptions.get(column, plain_words(column))
         own = [meanings[i].removeprefix(question).strip() for i in group]
         texts.append(" . ".join([question, *(text for text in own if text.lower() not in ("", "yes", "no"))]))
         of_outputs[group, subject] = present[group]

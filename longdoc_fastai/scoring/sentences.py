@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MOST_OUTPUTS', 'middle_chunks', 'Found', 'SentenceScorer']
 
-# %% ../../nbs/scoring/09_sentences.ipynb #0d949085
+# %% ../../nbs/scoring/09_sentences.ipynb #18ea2105
 from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import pairwise
@@ -21,9 +21,9 @@ from .scorer import Scorer
 from .stems import Pieces, Vocabulary, bucket_counts, pieces_of, sentences_of
 
 if TYPE_CHECKING:
-    from longdoc_fastai.targets.likelihood import Likelihood
+    from longdoc_fastai.scoring.likelihood import Likelihood
 
-# %% ../../nbs/scoring/09_sentences.ipynb #bbc616cb
+# %% ../../nbs/scoring/09_sentences.ipynb #b8dba004
 MOST_OUTPUTS = 256
 
 
@@ -84,7 +84,7 @@ class SentenceScorer(Scorer):
     def fit(
         cls, corpus: Corpus, likelihood: "Likelihood", shows_progress: bool
     ) -> tuple[Self | None, np.ndarray | None]:
-        has_lead = corpus.is_decided_by_passages or any(corpus.target.meanings({}))  # labels such as 1 to 4 give none
+        has_lead = corpus.is_decided_by_passages or any(corpus.target.meanings())  # labels such as 1 to 4 give none
         if not (corpus.target.labels and has_lead) or corpus.target.n_out > MOST_OUTPUTS:
             return None, None
         return _Fit(corpus, likelihood).with_trials(shows_progress)  # type: ignore[return-value]
@@ -115,13 +115,13 @@ class SentenceScorer(Scorer):
             pieces, vocabulary, finder, searches, Reader(*named(*Reader._fields)), calibration, bool(finds_evidence[0])
         )
 
-# %% ../../nbs/scoring/09_sentences.ipynb #d10eac05
+# %% ../../nbs/scoring/09_sentences.ipynb #99167c93
 class _Fit:
     def __init__(self, corpus: Corpus, likelihood: "Likelihood") -> None:
         from longdoc_fastai.scoring.sentence_fit import lesson_of, subjects_of  # here, because it imports torch
 
         self.corpus, self.likelihood, self.pieces = corpus, likelihood, pieces_of(corpus.chunker.tokenizer)
-        self.subjects = subjects_of(corpus.target, corpus.descriptions)
+        self.subjects = subjects_of(corpus.target)
         self.lesson = lesson_of(corpus, self.pieces, self.subjects)
 
     def on(self, rows: np.ndarray) -> SentenceScorer:

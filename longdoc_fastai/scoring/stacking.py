@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Mixes', 'PartScores', 'Mix', 'Mixed', 'Stacker', 'cross_fitted']
 
-# %% ../../nbs/scoring/11_stacking.ipynb #448e5863
+# %% ../../nbs/scoring/11_stacking.ipynb #c975828c
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .flags import fitted_threshold, micro_f1
+from .likelihood import Flags, Likelihood
 from .weights import constant_weights, fit_weights, weighed
-from ..targets.flags import fitted_threshold, micro_f1
-from ..targets.likelihood import Flags, Likelihood
 
 # %% ../../nbs/scoring/11_stacking.ipynb #05ce96ad
 class PartScores(NamedTuple):

@@ -5,11 +5,11 @@
 # %% auto #0
 __all__ = ['weighed', 'design_effect', 'fit_weights', 'constant_weights', 'calibrated_loss']
 
-# %% ../../nbs/scoring/03_weights.ipynb #ef384070
+# %% ../../nbs/scoring/03_weights.ipynb #5131a48b
 import torch
 from torch import Tensor
 
-from ..targets.likelihood import Likelihood
+from .likelihood import Likelihood
 
 # %% ../../nbs/scoring/03_weights.ipynb #f92aa445
 def weighed(scores: Tensor, weights: Tensor) -> Tensor:

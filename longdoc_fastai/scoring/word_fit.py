@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['MOST_BYTES', 'fit_words', 'disk_bytes']
 
-# %% ../../nbs/scoring/04_word_fit.ipynb #b9694df7
+# %% ../../nbs/scoring/04_word_fit.ipynb #6ef4f935
 import pickle
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
@@ -26,6 +26,7 @@ from ..corpus.documents import Corpus
 from ..corpus.folds import Folds, Trial
 from ..corpus.groups import LEAST_DOCUMENTS
 from ..corpus.marks import overlaps
+from .likelihood import Likelihood, soft_maximum
 from longdoc_fastai.scoring.ngrams import (
     MOST_PASSAGE_TOKENS,
     N_BUCKETS,
@@ -41,12 +42,11 @@ from longdoc_fastai.scoring.ngrams import (
 )
 from .stems import OTHER, STOP, pieces_of
 from .weights import calibrated_loss
-from ..targets.likelihood import Likelihood, soft_maximum
 from ..text.chunks import PAD, Chunker, Document, Sections
 from ..utils.progress import with_progress
 from ..utils.workers import in_order, n_processes
 
-# %% ../../nbs/scoring/04_word_fit.ipynb #7bb5bc0b
+# %% ../../nbs/scoring/04_word_fit.ipynb #1ee43bc6
 def _with_punctuation(rows: np.ndarray, is_punctuation: np.ndarray) -> np.ndarray:
     "The buckets of the tokens and pairs in `rows` that have any."
     found, ngrams, n_tokens = is_punctuation[rows] & (rows != PAD), ngrams_of(rows), (rows != PAD).sum()
@@ -72,7 +72,7 @@ def _vocabulary(corpus: Corpus, sample: np.ndarray, n_out: int) -> tuple[np.ndar
             counts = window_counts(ngrams_of(rows), windows_in(rows), N_BUCKETS)
             buckets, times = np.unique(counts.indices, return_counts=True)
             in_windows[buckets] += times
-            if corpus.train.group_names:
+            if corpus.has_named_groups:
                 is_wording[_with_punctuation(rows, is_punctuation)] = False
             seen, n_windows = np.union1d(seen, buckets) if len(seen) else buckets, n_windows + counts.shape[0]
         return seen

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['WordScorer']
 
-# %% ../../nbs/scoring/06_words.ipynb #af6cee7b
+# %% ../../nbs/scoring/06_words.ipynb #2c16f203
 from collections.abc import Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
@@ -15,7 +15,7 @@ from .ngrams import MOST_PASSAGE_TOKENS, LinearModel, count_pairs, places_of, wi
 from .scorer import Scorer
 
 if TYPE_CHECKING:
-    from longdoc_fastai.targets.likelihood import Likelihood
+    from longdoc_fastai.scoring.likelihood import Likelihood
 from dataclasses import dataclass
 
 import numpy as np

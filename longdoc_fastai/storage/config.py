@@ -7,27 +7,28 @@ __all__ = ['ONNX_FORMAT', 'Part', 'WORDS_FILE', 'RECORD_FILE', 'HEAD_FILE', 'USU
            'ModelConfig', 'TorchConfig', 'OnnxConfig', 'config_of', 'StoredModel', 'open_stored', 'holds_export',
            'open_saved_model', 'open_export', 'encoder_history', 'check_no_rare_text', 'write_arrays']
 
-# %% ../../nbs/storage/02_config.ipynb #dd337468
+# %% ../../nbs/storage/02_config.ipynb #b7e17e05
 from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Generic, NamedTuple, Self, TypeVar
 
+from fastcore.foundation import L
 from safetensors.numpy import load, save_file
 
 from .. import __version__
 from ..corpus.history import History, KnownAnswers
+from ..corpus.kinds import Target, saved_target
 from ..io.inputs import ITEM_TYPES, OwnGetter
 from ..io.tables import as_text
 from ..scoring.blend import Blend
 from .folder import MANIFEST, read_settings, unchecked_settings
 from .record import ValidationRecord
-from ..targets.kinds import Target, saved_target
 from ..text.prompts import Prompt
 from ..text.web_pages import CLEANERS
 
-# %% ../../nbs/storage/02_config.ipynb #173a67bd
+# %% ../../nbs/storage/02_config.ipynb #5423cd47
 ONNX_FORMAT = 2
 Part = str | dict[str, str] | None
 
@@ -69,18 +70,14 @@ class ModelConfig:
     threshold: Threshold
     words: bool  # Whether there is a blend
     has_record: bool
-    descriptions: dict[str, str]  # By the text of a label or question
-
-    @property
-    def described(self) -> dict[Any, str]:
-        "`descriptions`, as a learner takes them."
-        columns = {as_text(column): column for column in self.target.columns}
-        return {columns.get(name, name): text for name, text in self.descriptions.items()}
 
     def settings(self) -> dict[str, Any]:
         "As JSON can hold it."
         settings = {"written_by": f"longdoc_fastai {__version__}"} | vars(self)
         del settings["threshold"]
+        settings["descriptions"] = {
+            "_".join(map(as_text, L(name))): text for name, text in self.target.descriptions.items()
+        }
         return settings | {"prompt": self.prompt._asdict(), "target": self.target.saved() | self.threshold.settings()}
 
 # %% ../../nbs/storage/02_config.ipynb #931183bf
@@ -107,7 +104,7 @@ class OnnxConfig(ModelConfig):
     tokenizer: dict[str, Any]
     onnx_format: int = ONNX_FORMAT
 
-# %% ../../nbs/storage/02_config.ipynb #03e9d294
+# %% ../../nbs/storage/02_config.ipynb #936ca39a
 _ADDED_IN_FORMAT: dict[int, dict[str, Any]] = {
     2: {"arch": None, "prompt": {}, "words": False, "fits_words": True, "has_record": False, "split": None},
     3: {"get_x": None, "loss_func": None, "dense_has_tanh": [], "descriptions": {}, "reads_spelt_out": True},
@@ -123,9 +120,10 @@ def config_of(settings: Mapping[str, Any]) -> TorchConfig | OnnxConfig:
         values |= added
     values |= settings
     values["prompt"] = Prompt(**values["prompt"])
-    values["threshold"], values["target"] = (
-        Threshold.from_settings(settings["target"]),
-        saved_target(settings["target"]),
+    values["threshold"], target = Threshold.from_settings(settings["target"]), saved_target(settings["target"])
+    columns = {as_text(column): column for column in target.columns}
+    values["target"] = replace(
+        target, descriptions={columns.get(name, name): text for name, text in values["descriptions"].items()}
     )
     kind = OnnxConfig if "onnx_format" in settings else TorchConfig
     return kind(**{one.name: values[one.name] for one in fields(kind)})

@@ -12,7 +12,7 @@ from pkgutil import resolve_name
 from types import FunctionType, SimpleNamespace
 from typing import Any
 
-# %% ../../nbs/storage/05_exports.ipynb #af7c050b
+# %% ../../nbs/storage/05_exports.ipynb #cd35e60d
 _PARTS = {
     # What builds an object from its settings.
     "adapter": "learner.export_forms:adapter_from",
@@ -37,7 +37,7 @@ _PARTS = {
     "learner": "learner.longdoc:LongDocLearner",
     "loader of chunks": "data.lm_batches:LMChunkDL",
     "loader of documents": "data.block:ChunkedDL",
-    "loaders": "data.dataloaders:ChunkedTextDataLoaders",
+    "loaders": "data.loaders:ChunkedTextDataLoaders",
     "metric at threshold": "train.metrics:AtThreshold",
     "micro-F1 metric": "train.metrics:MicroF1",
     "sections": "text.chunks:Sections",
@@ -49,7 +49,7 @@ _PARTS = {
     "groups of a classifier": "model.classifier:ChunkedClassifier.parameter_groups",
     "groups of a language model": "model.language_model:ChunkLanguageModel.parameter_groups",
     "lora": "model.adapters:_add_in_place",
-    "micro-F1": "targets.flags:micro_f1",
+    "micro-F1": "scoring.flags:micro_f1",
     "path": "storage.exports:home_path",
     "share of answers": "train.metrics:_share_of_answers",
     "strip_html": "text.web_pages:strip_tags",

@@ -5,14 +5,14 @@
 # %% auto #0
 __all__ = ['card_text', 'write_card']
 
-# %% ../../nbs/storage/03_model_card.ipynb #6d6584e8
+# %% ../../nbs/storage/03_model_card.ipynb #86cf1a0e
 import json
 from collections.abc import Mapping
 from importlib.resources import files
 from pathlib import Path
 
+from ..corpus.kinds import Target
 from .folder import is_hub_name
-from ..targets.kinds import Target
 from ..utils.own_output import is_signed, signed
 from ..utils.whole_files import atomic_write
 

@@ -13,7 +13,8 @@ function make(tag, className, ...children) {
 
 function button(className, label, key, action) {
   const element = make("button", className, ...(key ? [make("kbd", "", key)] : []), label);
-  element.addEventListener("click", action);
+  // The second click of a double one would land on the next question.
+  element.addEventListener("click", (event) => event.detail < 2 && action());
   return element;
 }
 
@@ -33,10 +34,32 @@ class DocumentPane {
     this.search.addEventListener("keydown", (event) => {
       if (event.key === "Enter") this.showMatch(this.match + (event.shiftKey ? -1 : 1));
     });
-    this.body.addEventListener("mouseup", () => {
-      const span = this.selectedSpan();
-      if (span && this.text.slice(span.start, span.end).trim()) onSelect(span);
+    this.body.addEventListener("mousedown", () => {
+      const onRelease = (event) => {
+        const span = this.selectedSpan(event);
+        if (span && this.text.slice(span.start, span.end).trim()) onSelect(this.withContext(span));
+      };
+      window.addEventListener("mouseup", onRelease, { once: true, capture: true });
     });
+  }
+
+  /** A mark is stored as a quotation, so words that the document has twice take their neighbours along. */
+  withContext({ start, end }) {
+    for (let tries = 0; tries < 40 && this.occurrences(this.text.slice(start, end), 2).length > 1; tries++) {
+      start -= this.text.slice(Math.max(start - 40, 0), start).match(/\S*\s*$/)[0].length;
+      end += this.text.slice(end, end + 40).match(/^\s*\S*/)[0].length;
+    }
+    return { start, end };
+  }
+
+  occurrences(quotation, most) {
+    const words = quotation.split(/\s+/).filter(Boolean);
+    const pattern = new RegExp(words.map((word) => word.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&")).join("\\s*"), "gi");
+    const spans = [];
+    for (const found of words.length ? this.text.matchAll(pattern) : []) {
+      if (spans.push({ start: found.index, end: found.index + found[0].length }) === most) break;
+    }
+    return spans;
   }
 
   show(text) {
@@ -56,8 +79,17 @@ class DocumentPane {
     this.body.replaceChildren(this.blocks.reduce((all, block) => (all.append(block.element), all), new DocumentFragment()));
   }
 
-  selectedSpan() {
+  selectedSpan({ clientX, clientY }) {
     const selection = window.getSelection();
+    if (this.body.contains(selection.anchorNode) && !this.body.contains(selection.focusNode)) {
+      // The mouse has left the pane, so the selection ends at the nearest place inside it.
+      const box = this.body.getBoundingClientRect();
+      const within = (place, low, size) => Math.min(Math.max(place, low + 4), low + size - 4);
+      const [x, y] = [within(clientX, box.left, this.body.clientWidth), within(clientY, box.top, box.height)];
+      const caret = document.caretPositionFromPoint?.(x, y);
+      if (!this.body.contains(caret?.offsetNode ?? null)) return null;
+      selection.extend(caret.offsetNode, caret.offset);
+    }
     if (selection.isCollapsed) return null;
     const range = selection.getRangeAt(0);
     const touched = this.blocks.filter((block) => range.intersectsNode(block.element));
@@ -77,12 +109,7 @@ class DocumentPane {
   }
 
   find() {
-    const words = this.search.value.split(/\s+/).filter(Boolean);
-    const pattern = new RegExp(words.map((word) => word.replace(/[\\^$.*+?()[\]{}|]/g, "\\$&")).join("\\s+"), "gi");
-    this.matches = [];
-    for (const found of words.length ? this.text.matchAll(pattern) : []) {
-      if (this.matches.push({ start: found.index, end: found.index + found[0].length }) === MOST_MATCHES) break;
-    }
+    this.matches = this.occurrences(this.search.value, MOST_MATCHES);
     this.showMatch(0);
   }
 
@@ -154,15 +181,20 @@ function render({ model, el }) {
   el.append(root);
 
   let view, marks, isOffered, waiting, shownDocument;
-  const isMarked = (span) => marks.some((mark) => mark.start === span.start && mark.end === span.end);
+  let typedAhead = []; // Keys that are pressed during a save are for the questions after it
+  const isSame = (one, other) => one.start === other.start && one.end === other.end;
+  const isPassage = (mark) => view.passages.some((passage) => isSame(passage, mark));
+  const isMarked = (span) => marks.some((mark) => isSame(mark, span));
   const textOf = (mark) => mark.text ?? pane.text.slice(mark.start, mark.end);
 
   function send(action, more = {}) {
     if (waiting) return;
-    model.send({ action, step: view.step, ...more });
-    waiting = setTimeout(() => {
+    const tellOfDelay = () => {
+      typedAhead = [];
       notice.textContent = "That is not saved yet: the kernel is busy or gone. After a restart, run this cell again.";
-    }, 3000);
+    };
+    waiting = setTimeout(tellOfDelay, 3000); // first, because sending to a kernel that is gone throws
+    model.send({ action, step: view.step, ...more });
   }
 
   const answer = (number) => send("answer", { answer: number, marks: marks.map(textOf) });
@@ -171,6 +203,13 @@ function render({ model, el }) {
     [marks, isOffered] = [chosen, false];
     draw();
     if (scrollTo) pane.scrollTo(scrollTo.start);
+    showChosenCard(scrollTo);
+  }
+
+  function showChosenCard(passage) {
+    const chosen = [...cards.querySelectorAll(".ld-chosen")];
+    const card = chosen.find((one) => one.passage === passage) ?? chosen[0];
+    cards.scrollTop = card ? card.offsetTop - 6 : 0;
   }
 
   function addSelection(span) {
@@ -178,7 +217,7 @@ function render({ model, el }) {
   }
 
   function choose(passage, addsIt) {
-    const others = marks.filter((mark) => mark.start !== passage.start || mark.end !== passage.end);
+    const others = marks.filter((mark) => !isSame(mark, passage));
     setMarks(isMarked(passage) && !isOffered ? others : [...(addsIt ? others : []), passage], passage);
   }
 
@@ -192,8 +231,8 @@ function render({ model, el }) {
     );
     const title = make("div", "ld-title", `Page ${passage.page}${isMarked(passage) ? " · marked" : ""}`);
     const card = make("div", `ld-passage${isMarked(passage) ? " ld-chosen" : ""}`, title, quoted);
-    card.addEventListener("click", (event) => choose(passage, event.shiftKey));
-    return card;
+    card.addEventListener("click", (event) => event.detail < 2 && choose(passage, event.shiftKey));
+    return Object.assign(card, { passage });
   }
 
   function ownMark(mark) {
@@ -208,24 +247,24 @@ function render({ model, el }) {
   }
 
   function drawEnd() {
-    const again = button("ld-answer", `Go to the ${view.n_skipped} skipped`, "", () => send("skipped"));
-    asking.replaceChildren(make("h3", "", "That was the last question."), ...(view.n_skipped ? [again] : []), moves());
+    const again = button("ld-answer", `Go to the ${view.n_open} skipped`, "", () => send("skipped"));
+    asking.replaceChildren(make("h3", "", "That was the last question."), ...(view.n_open ? [again] : []), moves());
   }
 
   function drawQuestion() {
     const answers = view.answers.map((text, i) =>
       button(`ld-answer${i === view.given ? " ld-given" : ""}`, text, i < 9 ? String(i + 1) : "", () => answer(i)),
     );
-    const isPassage = (mark) => view.passages.some((one) => one.start === mark.start && one.end === mark.end);
     const hint = view.passages.length
       ? "Mark the evidence: click a passage, use ↑ and ↓, or select text in the document."
       : "No passage has the question's words. Select the text that shows the answer in the document.";
+    const left = view.n_open == null ? "" : ` · ${view.n_open} left`;
     asking.replaceChildren(
-      make("div", "ld-quiet ld-place", `${shownDocument.name} · question ${view.number + 1} of ${view.n_questions}`),
+      make("div", "ld-quiet ld-place", `${shownDocument.name} · question ${view.number + 1} of ${view.n_questions}${left}`),
       make("h3", "", view.name),
       make("p", "ld-wording", view.wording === view.name ? "" : view.wording),
       make("div", "ld-row ld-buttons", make("div", "ld-row", ...answers), moves()),
-      make("p", "ld-quiet", hint),
+      make("p", "ld-quiet", hint, make("span", "ld-keys", " Click here first, to use the keys.")),
     );
     cards.replaceChildren(...marks.filter((mark) => !isPassage(mark)).map(ownMark), ...view.passages.map(passageCard));
     const withKind = (kind) => (span) => ({ ...span, kind });
@@ -267,29 +306,38 @@ function render({ model, el }) {
     root.classList.toggle("ld-done", Boolean(view.is_done));
     draw();
     drawFigures();
-    cards.scrollTop = 0;
+    showChosenCard();
     pane.scrollTo((marks[0] ?? view.passages?.[0])?.start);
+    if (view.problem) typedAhead = [];
+    while (typedAhead.length && !waiting) actionsOfKeys()[typedAhead.shift()]?.();
   }
 
   function moveChoice(step) {
     const next = view.passages.findIndex(isMarked) + step;
     const passage = view.passages[next < -1 ? view.passages.length - 1 : next];
-    setMarks(passage ? [passage] : [], passage);
+    setMarks([...marks.filter((mark) => !isPassage(mark)), ...(passage ? [passage] : [])], passage);
   }
 
-  root.addEventListener("keydown", (event) => {
-    if (event.ctrlKey || event.metaKey || event.altKey) return;
-    event.stopPropagation();
-    if (event.target === pane.search) return event.key === "Escape" ? root.focus() : undefined;
+  function actionsOfKeys() {
     const keys = { ArrowLeft: () => send("back"), u: () => send("undo"), U: () => send("undo") };
     if (!view.is_done) {
       Object.assign(keys, { ArrowRight: () => send("skip"), "/": () => pane.search.focus() });
       Object.assign(keys, { ArrowDown: () => moveChoice(1), ArrowUp: () => moveChoice(-1) });
       view.answers.slice(0, 9).forEach((_, i) => (keys[i + 1] = () => answer(i)));
     }
-    if (!Object.hasOwn(keys, event.key)) return;
+    return keys;
+  }
+
+  root.addEventListener("keydown", (event) => {
+    if (event.ctrlKey || event.metaKey || event.altKey) return;
+    event.stopPropagation();
+    if (event.target === pane.search) return event.key === "Escape" ? root.focus() : undefined;
+    const keys = actionsOfKeys();
+    if (!Object.hasOwn(keys, event.key) && !/^[1-9]$/.test(event.key)) return;
     event.preventDefault();
-    if (!event.repeat) keys[event.key](); // a key that is held down must not answer unseen questions
+    if (event.repeat) return; // a key that is held down must not answer unseen questions
+    if (waiting) typedAhead.push(event.key);
+    else keys[event.key]?.();
   });
 
   model.on("change:question", update);

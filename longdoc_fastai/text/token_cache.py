@@ -4,9 +4,9 @@
 
 # %% auto #0
 __all__ = ['Shard', 'in_unnamed_file', 'cache_folder', 'cached_shard', 'TokenStore', 'Documents', 'tokenizer_threads',
-           'tokenize_corpus']
+           'tokenize_corpus', 'tokenize_texts']
 
-# %% ../../nbs/text/04_token_cache.ipynb #2cad6fd1
+# %% ../../nbs/text/04_token_cache.ipynb #704c8e77
 import mmap
 import os
 import warnings
@@ -24,8 +24,9 @@ import pyarrow as pa
 from filelock import FileLock
 
 from ..storage.pickles import moved_from
-from .chunks import Chunker, Document, Sections, n_characters
+from .chunks import Chunker, Document, Sections, n_characters, report_dropped
 from .keys import as_keys, text_key
+from ..utils.progress import with_progress
 from ..utils.whole_files import atomic_write, delete_unused, file_checksum, holding
 
 # %% ../../nbs/text/04_token_cache.ipynb #10ee409c
@@ -125,7 +126,7 @@ def _write(shard: Shard, path: Path) -> None:
     with atomic_write(path.with_suffix(".sha256"), is_private=True) as file:
         file.write(file_checksum(path).encode())
 
-# %% ../../nbs/text/04_token_cache.ipynb #7fddc8d7
+# %% ../../nbs/text/04_token_cache.ipynb #17ed79e6
 class TokenStore:
     "Tokenized documents, in the order of their `keys`."
 
@@ -160,6 +161,12 @@ class Documents(Sequence[Document]):
 
     def __len__(self) -> int:
         return len(self.positions)
+
+    def __add__(self, other: "Documents") -> "Documents":
+        if other.store is self.store:
+            return Documents(self.store, np.concatenate([self.positions, other.positions]))
+        store = TokenStore(self.store.shards + other.store.shards, np.concatenate([self.store.keys, other.store.keys]))
+        return Documents(store, np.concatenate([self.positions, other.positions + len(self.store.keys)]))
 
     @property
     def keys(self) -> np.ndarray:
@@ -227,3 +234,18 @@ def tokenize_corpus(
         delete_unused(cache, r"\.?[0-9a-f]{32}\.tokens\..*")
     all_keys = np.concatenate(keys)
     return Documents(TokenStore(shards, all_keys), np.arange(len(all_keys)))
+
+# %% ../../nbs/text/04_token_cache.ipynb #0361985f
+_WORTH_CACHING = 1_000_000
+
+
+def tokenize_texts(
+    chunker: Chunker, texts: Callable[[], Iterable[str | Sections]], token_cache: bool | str | Path
+) -> Documents:
+    "As `tokenize_corpus`, with a progress bar, and a warning if `max_chunks` drops text. `texts` is called twice."
+    sizes, cache = list(map(n_characters, texts())), cache_folder(token_cache)
+    shown = with_progress(texts(), len(sizes), "Tokenizing")
+    documents = tokenize_corpus(chunker, shown, cache if sum(sizes) >= _WORTH_CACHING else False)
+    if chunker.max_chunks is not None:
+        report_dropped(chunker, [(len(one.ids), chunker.dropped_tokens(one)) for one in documents])
+    return documents

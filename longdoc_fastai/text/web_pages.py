@@ -5,14 +5,18 @@
 # %% auto #0
 __all__ = ['CLEANERS', 'strip_html', 'strip_tags']
 
-# %% ../../nbs/text/05_web_pages.ipynb #fbdabb0e
+# %% ../../nbs/text/05_web_pages.ipynb #30a249db
 import re
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
 
-from turbohtml import Element, Text, parse
+from selectolax.lexbor import LexborHTMLParser, LexborNode
 
 from .tokens import TICKED, UNTICKED
+from ..utils.errors import TooLong
 
-# %% ../../nbs/text/05_web_pages.ipynb #72d7787c
+# %% ../../nbs/text/05_web_pages.ipynb #14602dae
 _UNSEEN = {"script", "style", "template"}
 # As HTML, these would never end, and would swallow the page.
 _CLOSED_IN_XHTML = re.compile(r"<(?:script|style|title|textarea|iframe)\b[^<>]*/>", re.IGNORECASE)
@@ -30,15 +34,28 @@ _BREAKS = (
 _DISPLAY = re.compile(r"(?:^|;)\s*display\s*:\s*([\w-]+)")
 
 
-def _is_hidden(element: Element) -> bool:
-    if element.tag in ("html", "body"):  # a page that hides all of itself does so until a script has run
+def _is_hidden(tag: str, attributes: Mapping[str, str]) -> bool:
+    if tag in ("html", "body"):  # a page that hides all of itself does so until a script has run
         return False
-    is_marked = element.attr("hidden") not in (None, "until-found")
-    return (
-        element.tag in _UNSEEN or is_marked or _DISPLAY.findall((element.attr("style") or "").lower())[-1:] == ["none"]
-    )
+    is_marked = attributes.get("hidden") not in (None, "until-found")
+    return tag in _UNSEEN or is_marked or _DISPLAY.findall(attributes.get("style", "").lower())[-1:] == ["none"]
 
-# %% ../../nbs/text/05_web_pages.ipynb #c3928f26
+
+_MOST_OPEN = 20_000
+_NEEDS_NO_END = re.compile("area|base|br|col|colgroup|hr|img|input|link|meta|wbr|a|p|li|d[td]|option|t[rdh]|tbody")
+
+
+def _check_nesting(text: str) -> None:
+    n_open, depth = Counter[str](), 0
+    for closes, tag in re.findall(r"<(/?)([a-z][\w:-]*)[\s>]", text.lower()) if text.count("<") > _MOST_OPEN else ():
+        step = 0 if _NEEDS_NO_END.fullmatch(tag) else -min(n_open[tag], 1) if closes else 1
+        n_open[tag] += step
+        if (depth := depth + step) > _MOST_OPEN:
+            raise TooLong(
+                f"The page has more than {_MOST_OPEN:,} tags open at once, which is the limit. Save it as text."
+            )
+
+# %% ../../nbs/text/05_web_pages.ipynb #dc4de39f
 _STRIKES = re.compile(r"text-decoration[\w-]*\s*:[^;]*line-through", re.IGNORECASE)
 _WITHOUT_ENTRY = {"hidden", "password", "submit", "reset", "button", "image", "file"}
 
@@ -49,40 +66,41 @@ def _struck_classes(text: str) -> set[str]:
     return {found[1] for one in selectors if (found := re.fullmatch(r"\w*\.([\w-]+)", one.strip()))}
 
 
-def _shown_instead(element: Element, struck_classes: set[str]) -> str | None:
+def _shown_instead(element: LexborNode, attributes: Mapping[str, str], struck_classes: set[str]) -> str | None:
     "What a reader sees of a form's field or of struck text. For any other element, `None`."
-    is_struck = struck_classes and not struck_classes.isdisjoint((element.attr("class") or "").split())
-    if is_struck or element.tag in ("del", "s", "strike", "datalist") or _STRIKES.search(element.attr("style") or ""):
+    is_struck = struck_classes and not struck_classes.isdisjoint(attributes.get("class", "").split())
+    if is_struck or element.tag in ("del", "s", "strike", "datalist") or _STRIKES.search(attributes.get("style", "")):
         return ""
     if element.tag == "select":
-        options = element.select("option")
-        chosen = [one for one in options if one.attr("selected") is not None]
-        return f" {', '.join(one.text for one in chosen or options[: element.attr('multiple') is None])} "
+        chosen = element.css("option[selected]") or element.css("option")[: "multiple" not in attributes]
+        return f" {', '.join(option.text() for option in chosen)} "
     if element.tag != "input":
         return None
-    kind = (element.attr("type") or "").lower()
+    kind = attributes.get("type", "").lower()
     if kind in ("checkbox", "radio"):
-        return f" {UNTICKED if element.attr('checked') is None else TICKED} "
-    return "" if kind in _WITHOUT_ENTRY else f" {element.attr('value') or ''} "
+        return f" {TICKED if 'checked' in attributes else UNTICKED} "
+    return "" if kind in _WITHOUT_ENTRY else f" {attributes.get('value', '')} "
 
 
 def _page_text(text: str, reads_forms: bool) -> str:
-    page, pieces = parse(_CLOSED_IN_XHTML.sub("", text), positions=False, allow_declarative_shadow_roots=False), []
-    struck_classes = _struck_classes(text)
+    _check_nesting(text)
+    page, pieces, struck_classes = LexborHTMLParser(_CLOSED_IN_XHTML.sub("", text)), [], _struck_classes(text)
     # A stack, not recursion: unclosed tags nest deeply. Each entry says whether its line breaks count.
-    waiting: list[tuple[object, bool]] = [(node, False) for node in reversed(page.children)]
+    waiting: list[tuple[Any, bool]] = [(page.root, False)]
     while waiting:
         node, keep_lines = waiting.pop()
-        if isinstance(node, Element) and not _is_hidden(node):
-            gap = _BREAKS.get(node.tag, "")
-            pieces.append(gap)
+        if not isinstance(node, str) and node.is_element_node:
+            attributes = {name: value or "" for name, value in node.attributes.items()}
+            if _is_hidden(node.tag, attributes):
+                continue
+            pieces.append(gap := _BREAKS.get(node.tag, ""))
             if gap != "\n":
                 waiting.append((gap, True))
-            shown = _shown_instead(node, struck_classes) if reads_forms else None
-            children = node.children if shown is None else [shown]
+            shown = _shown_instead(node, attributes, struck_classes) if reads_forms else None
+            children = list(node.iter(include_text=True)) if shown is None else [shown]
             waiting += [(child, keep_lines or node.tag == "pre") for child in reversed(children)]
-        elif isinstance(node, Text | str):
-            words = node if isinstance(node, str) else node.data
+        elif isinstance(node, str) or node.is_text_node:
+            words = node if isinstance(node, str) else node.text_content
             paragraphs = (re.sub(r"\s+", " ", part) for part in re.split(r"\n[^\S\n]*\n", words))
             pieces.append(words if keep_lines else "\n\n".join(paragraphs))
     lines = (" ".join(line.split()) for line in "".join(pieces).split("\n"))

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['texts_fingerprint', 'labels_fingerprint', 'is_tensorboard', 'instances_of', 'StartAt', 'EncoderLearner']
 
-# %% ../../nbs/train/02_encoder_learner.ipynb #ce4ff0b0
+# %% ../../nbs/train/02_encoder_learner.ipynb #c564d3ce
 import math
 import sys
 import warnings
@@ -31,8 +31,8 @@ from fastcore.foundation import L
 from fasttransform import compose_tfms
 
 from ..compat import check_loop_steps
+from ..data.adopt import target_transform
 from ..data.block import chunker_of, documents_of, inputs_of
-from ..data.target_blocks import target_transform
 from ..distributed.agreement import fingerprint
 from ..distributed.equalized_learner import EqualizedLearner
 from ..model.adapters import plain_encoder
@@ -49,7 +49,7 @@ def _check_fits(state: Any, own: Any, file: Any) -> None:
             f"{wanted.get(name, 'missing')}. Use the same arch, and a file that save_encoder wrote."
         )
 
-# %% ../../nbs/train/02_encoder_learner.ipynb #373531cf
+# %% ../../nbs/train/02_encoder_learner.ipynb #dc430c73
 def texts_fingerprint(dl: DataLoader) -> bytes:
     "A hash of the tokens and chunks of all documents."
     return fingerprint([fingerprint([document.ids, document.spans]) for document in documents_of(dl)])
@@ -60,7 +60,7 @@ def labels_fingerprint(dl: DataLoader) -> bytes:
     if len(dl.dataset.tls) < 2:
         return fingerprint(None)
     rows, known = dl.dataset.tls[-1], {}
-    transform = target_transform(dl.dataset)
+    transform = target_transform(rows)
     if transform is None:
         return fingerprint(list(map(fingerprint, rows)))
     later, prints = rows.tfms.fs[rows.tfms.fs.index(transform) :], []

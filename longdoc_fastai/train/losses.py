@@ -6,7 +6,7 @@
 __all__ = ['TargetLoss', 'with_decoding', 'LeaveOutUnknown', 'LabelThresholds', 'checked_threshold', 'FitThreshold',
            'balanced_loss']
 
-# %% ../../nbs/train/01_losses.ipynb #bde43793
+# %% ../../nbs/train/01_losses.ipynb #80e44fb6
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -17,8 +17,8 @@ from fastai.callback.schedule import LRFinder
 from fastai.losses import BCEWithLogitsLossFlat, CrossEntropyLossFlat
 from torch import Tensor, nn
 
-from ..targets.flags import LEAST_POSITIVES, best_threshold, hide_unknown
-from ..targets.kinds import Target
+from ..corpus.kinds import OneLabel, Target
+from ..scoring.flags import LEAST_POSITIVES, best_threshold, hide_unknown
 from ..utils.errors import did_you_mean
 
 # %% ../../nbs/train/01_losses.ipynb #e14b385a
@@ -155,10 +155,10 @@ class FitThreshold(Callback):
         if sum((targets > 0).sum() for _, targets in batches) >= LEAST_POSITIVES:
             self.adopt(best_threshold(*map(torch.cat, zip(*batches, strict=True))))
 
-# %% ../../nbs/train/01_losses.ipynb #64b48d03
+# %% ../../nbs/train/01_losses.ipynb #bb365f85
 def balanced_loss(target: Target, y: torch.Tensor) -> Any:
     "The target's loss, with weights against the imbalance of the training targets `y`."
-    if target.labels_compete:
+    if isinstance(target, OneLabel):
         counts = y.flatten().bincount(minlength=target.n_out).clamp(min=1)
         return CrossEntropyLossFlat(weight=len(y) / (target.n_out * counts))
     if not target.has_threshold:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['marks_loss', 'MarkedChunks', 'LearnFromMarks']
 
-# %% ../../nbs/train/06_marks.ipynb #d91b0343
+# %% ../../nbs/train/06_marks.ipynb #6c6fff53
 from collections import defaultdict
 from typing import Any
 
@@ -17,7 +17,6 @@ from torch.utils.hooks import RemovableHandle
 
 from ..corpus.documents import Corpus
 from ..corpus.marks import overlaps
-from ..data.as_corpus import corpus_of
 from ..distributed.equalize import ShardedDL
 from ..model.chunk_pools import hide_padding
 from ..model.devices import on_host, send
@@ -59,7 +58,7 @@ class MarkedChunks:
         "Of one document's marks, so that a mark counts as much as a label does in the mean loss."
         return 1 / (len(self.target.groups) or self.target.n_out)
 
-# %% ../../nbs/train/06_marks.ipynb #e0576485
+# %% ../../nbs/train/06_marks.ipynb #6318921b
 class LearnFromMarks(Callback):
     "Adds the loss of the marked passages to the gradient. The loss that is shown stays that of the labels."
 
@@ -71,7 +70,7 @@ class LearnFromMarks(Callback):
         return LearnFromMarks, (), {"learn": self.learn}
 
     def before_fit(self) -> None:
-        self._marks = MarkedChunks(corpus_of(self.learn.dls)) if self.learn.is_fitting else None
+        self._marks = MarkedChunks(self.learn.corpus) if self.learn.is_fitting else None
         self._head = self.learn.model.head  # during a batch the model may be wrapped
 
     def before_batch(self) -> None:

@@ -6,7 +6,7 @@
 __all__ = ['AtThreshold', 'MicroF1', 'at_threshold', 'CheckMetrics', 'over_questions', 'ClassificationInterpretation',
            'usual_metrics', 'OneBatch', 'metric_values']
 
-# %% ../../nbs/train/03_metrics.ipynb #2c11b6fb
+# %% ../../nbs/train/03_metrics.ipynb #6b1efccd
 import math
 from collections.abc import Sequence
 from copy import copy
@@ -24,9 +24,9 @@ from fastai.torch_core import to_detach
 from sklearn.metrics import classification_report
 from torch import Tensor, nn
 
-from ..data.target_blocks import target_of
-from ..targets.flags import as_rightly_absent, hide_unknown, micro_f1
-from ..targets.kinds import KINDS, Questions, Target
+from ..corpus.kinds import KINDS, Questions, Target
+from ..data.adopt import target_of
+from ..scoring.flags import as_rightly_absent, hide_unknown, micro_f1
 from .encoder_learner import EncoderLearner
 
 # %% ../../nbs/train/03_metrics.ipynb #02e01c63

@@ -6,7 +6,7 @@
 __all__ = ['to_builtin', 'run_settings', 'fit_settings', 'differences', 'get_random_states', 'set_random_states', 'get_counters',
            'set_counters', 'get_training', 'set_training']
 
-# %% ../../nbs/train/04_run_state.ipynb #b5472283
+# %% ../../nbs/train/04_run_state.ipynb #ca9b3983
 import random
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -24,7 +24,7 @@ from torch import Tensor
 
 from ..distributed.agreement import fingerprint
 from ..model.two_passes import random_state, set_random_state
-from ..targets.likelihood import inner_loss
+from ..scoring.likelihood import inner_loss
 from .encoder_learner import EncoderLearner, labels_fingerprint, texts_fingerprint
 from .losses import FitThreshold
 

@@ -6,7 +6,7 @@
 __all__ = ['FittedScorers', 'one_thread', 'fit_scorers', 'FitResult', 'scored_rows', 'held_out_rows', 'report_of', 'fit_blend',
            'try_scorers']
 
-# %% ../../nbs/tune/06_blend_fit.ipynb #cce8893a
+# %% ../../nbs/tune/06_blend_fit.ipynb #3eeb84e8
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
@@ -22,11 +22,11 @@ from ..corpus.documents import Corpus, LabelledDocuments
 from ..corpus.folds import Trial, deal_folds
 from ..corpus.history import History, KnownAnswers
 from ..scoring.blend import SCORERS, Blend, Weights
+from ..scoring.likelihood import Classes, Likelihood
 from ..scoring.scorer import Scorer
 from ..scoring.stacking import Mixed, Mixes, PartScores, Stacker, cross_fitted
 from ..scoring.weights import weighed
-from ..storage.record import ScoredRows, ValidationRecord
-from ..targets.likelihood import Classes, Likelihood
+from ..storage.record import ScoredRows, ValidationRecord, fair_sample
 from .snapshot import Snapshot
 from .validation_record import make_record
 
@@ -51,7 +51,7 @@ def fit_scorers(corpus: Corpus, likelihood: Likelihood, shows_progress: bool = F
     fitted = {name: kind.fit(corpus, likelihood, shows_progress) for name, kind in SCORERS.items()}
     return {name: (scorer, scores) for name, (scorer, scores) in fitted.items() if scorer}
 
-# %% ../../nbs/tune/06_blend_fit.ipynb #6575e9e9
+# %% ../../nbs/tune/06_blend_fit.ipynb #e463c273
 class FitResult(NamedTuple):
     "What a learner takes from the last phase."
 
@@ -71,7 +71,7 @@ def scored_rows(
     def outputs(mixed: Mixed) -> np.ndarray:
         return corpus.target.activate((mixed.scores * likelihood.std + likelihood.mean).numpy())
 
-    known = {"keys": rows.short_keys}
+    known = {"keys": rows.short_keys, "are_picked": rows.are_picked}
     if corpus.target.has_threshold:
         known["thresholds"] = own.thresholds.numpy()
     if of_words:
@@ -114,7 +114,7 @@ def report_of(
     report = pd.DataFrame.from_dict(table, "index").dropna(axis=1, how="all")
     return report.rename_axis(columns=f"{len(y):,} {rows} rows")
 
-# %% ../../nbs/tune/06_blend_fit.ipynb #0e976ba3
+# %% ../../nbs/tune/06_blend_fit.ipynb #e492f731
 class _Parts:
     def __init__(self, corpus: Corpus, likelihood: Likelihood, scorers: FittedScorers, has_encoder: bool) -> None:
         self.corpus, self.likelihood, self.scorers = corpus, likelihood, scorers
@@ -170,13 +170,17 @@ class _Parts:
         stacker = self.stacker if with_encoder else replace(self.stacker, has_encoder=False)
         return cross_fitted(rows, stacker.fit, most_folds)
 
+    def fair_score(self, rows: PartScores, mixed: Mixed) -> float:
+        counts = fair_sample(self.corpus.train.are_picked)[rows.rows.numpy()]
+        return Mixed(*(part[counts] for part in mixed)).score(self.likelihood, rows.y[counts])
+
     def curve(self, encoder: Tensor | None, last_score: float) -> np.ndarray | None:
         "`[points, 2]`: a number of training rows, and the score with so many."
         trials, points = self.corpus.inner_folds.trials, []
         for first in range(1, trials[-1].layer, 2):
             if (rows := self.of_trials(encoder, slice(first, first + 2))) is None:
                 return None
-            score = self.unseen(rows, encoder is not None, most_folds=2)["blend"].score(self.likelihood, rows.y)
+            score = self.fair_score(rows, self.unseen(rows, encoder is not None, most_folds=2)["blend"])
             points.append((np.mean([len(one.train_rows) for one in trials if 0 <= one.layer - first < 2]), score))
         n_rows = np.mean([len(trial.train_rows) for trial in trials if not trial.layer])
         return np.array([*points, (n_rows, last_score)]) if points else None
@@ -193,7 +197,7 @@ class _Parts:
             encoder.numpy(), (parts * std * self.present).numpy(), (bias * std + mean * (1 - encoder)).numpy()
         )
 
-# %% ../../nbs/tune/06_blend_fit.ipynb #50abe2e0
+# %% ../../nbs/tune/06_blend_fit.ipynb #24725a67
 def _final_mixes(
     stacker: Stacker, training: PartScores | None, valid: PartScores | None, encoder: Snapshot | None
 ) -> tuple[Mixes, dict[str, Mixed] | None]:
@@ -236,7 +240,7 @@ def fit_blend(
         )
         facts = {"training": rows, "training_is_current": has_all_parts and not (encoder and encoder.has_changed)}
         if has_all_parts:
-            facts["curve"] = parts.curve(held_out, mixed["blend"].score(likelihood, training.y))
+            facts["curve"] = parts.curve(held_out, parts.fair_score(training, mixed["blend"]))
         if facts["training_is_current"]:
             report = parts.report(training, mixed, weights, "held-out")
     if valid and of_valid:
@@ -251,7 +255,7 @@ def fit_blend(
     record = make_record(corpus, validation, history, **facts) if validation or facts else None
     return FitResult(history, blend, threshold, report, record, scores)
 
-# %% ../../nbs/tune/06_blend_fit.ipynb #72dd25b6
+# %% ../../nbs/tune/06_blend_fit.ipynb #a2ea2029
 @one_thread()
 def try_scorers(
     corpus: Corpus, likelihood: Likelihood, shows_progress: bool = False
@@ -267,4 +271,4 @@ def try_scorers(
     if last and (halves := parts.of_trials(None, slice(last - 1, last + 1))):
         with_half = np.full_like(rows.outputs, np.nan)
         with_half[halves.rows] = corpus.target.activate(parts.unseen(halves, False)["words"].scores.numpy())
-    return rows, parts.curve(None, mixed.score(likelihood, training.y)), with_half
+    return rows, parts.curve(None, parts.fair_score(training, mixed)), with_half

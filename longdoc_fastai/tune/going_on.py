@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['EarlierModel', 'go_on']
 
-# %% ../../nbs/tune/07_going_on.ipynb #c4700124
+# %% ../../nbs/tune/07_going_on.ipynb #38320ea0
 import math
 from copy import copy
 from dataclasses import replace
@@ -20,13 +20,13 @@ from ..corpus.documents import Corpus, LabelledDocuments
 from ..corpus.folds import Folds, Trial
 from ..scoring.blend import Blend
 from ..scoring.finder import Reader
+from ..scoring.likelihood import Likelihood
 from ..scoring.ngrams import MOST_PASSAGE_TOKENS, LinearModel, ngrams_of, whole_row
 from ..scoring.sentence_fit import answer_flags
 from ..scoring.sentences import SentenceScorer
 from ..scoring.stacking import Mixed
 from ..scoring.stems import Vocabulary
 from ..scoring.words import WordScorer
-from ..targets.likelihood import Likelihood
 from .blend_fit import FitResult, held_out_rows, one_thread, report_of, scored_rows
 from .snapshot import Snapshot
 from .validation_record import make_record

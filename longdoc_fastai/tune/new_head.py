@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['init_head_scale', 'check_descriptions', 'names_and_sample', 'encoder_checksum', 'InitialWeights']
 
-# %% ../../nbs/tune/01_new_head.ipynb #59859389
+# %% ../../nbs/tune/01_new_head.ipynb #0db452db
 from collections.abc import Mapping
 from copy import deepcopy
 from statistics import median
@@ -15,10 +15,10 @@ import torch
 from torch import Tensor, nn
 
 from ..corpus.documents import Corpus
+from ..corpus.kinds import Target
 from ..model.classifier import ChunkedClassifier
 from ..model.heads import Rescaled, traits_of
 from ..model.vector_cache import checksum
-from ..targets.kinds import Target
 from ..text.chunks import Chunker, Sections
 from .encoder_scorer import EncoderScorer
 from ..utils.errors import did_you_mean
@@ -29,7 +29,7 @@ def init_head_scale(head: nn.Module, corpus: Corpus) -> nn.Module:
     traits_of(head).start_for(median(len(corpus.chunker.kept_spans(document)) for document in corpus.train.documents))
     return Rescaled(head, torch.from_numpy(corpus.train.targets)) if corpus.target.needs_rescaling else head
 
-# %% ../../nbs/tune/01_new_head.ipynb #87de506b
+# %% ../../nbs/tune/01_new_head.ipynb #d666093a
 def check_descriptions(descriptions: Mapping[Any, str], target: Target, chunker: Chunker) -> None:
     "Refuse descriptions of unknown labels, and those that the encoder cannot read at once."
     if not isinstance(descriptions, Mapping):
@@ -44,17 +44,17 @@ def check_descriptions(descriptions: Mapping[Any, str], target: Target, chunker:
             raise ValueError(f"The description of {name!r} is longer than a chunk. Shorten it, or raise chunk_len.")
 
 
-def names_and_sample(encoder: EncoderScorer, corpus: Corpus, descriptions: Mapping[Any, str]) -> tuple[Tensor, Tensor]:
+def names_and_sample(encoder: EncoderScorer, corpus: Corpus) -> tuple[Tensor, Tensor]:
     "What a `LabelMatchHead` needs: a vector for each output, and those of some training chunks."
     chunker, target, documents = corpus.chunker, corpus.target, corpus.train.documents
     most = min(256, max(2**15 // chunker.chunk_len, 32))  # each document has a chunk, so no more need counting
     n_chunks = sum(len(chunker.kept_spans(document)) for document in documents[:most])
     sample = encoder.sample_vectors(documents, min(n_chunks, most))
     names = torch.zeros(target.n_out, sample.shape[1])
-    texts = {output: text for output, text in enumerate(target.meanings(descriptions)) if text}
+    texts = {output: text for output, text in enumerate(target.meanings()) if text}
     if texts:
         found = encoder.first_vectors([chunker.cut_cleaned(Sections([text])) for text in texts.values()])
-        is_lone = len(descriptions) == 1 and set(texts) <= set(target.outputs_for(*descriptions))
+        is_lone = len(target.descriptions) == 1 and set(texts) <= set(target.outputs_for(*target.descriptions))
         names[list(texts)] = found - (sample if is_lone else found).mean(dim=0)
     return names, sample
 

@@ -5,20 +5,20 @@
 # %% auto #0
 __all__ = ['lr_fraction', 'scale_down_head', 'rates_by_layer', 'recentring_sample', 'bias_shift', 'recentre']
 
-# %% ../../nbs/tune/04_second_phase.ipynb #045795ef
+# %% ../../nbs/tune/04_second_phase.ipynb #1cb9f274
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
 from ..corpus.documents import Corpus, LabelledDocuments
+from ..corpus.kinds import OneLabel, Target
 from ..model.heads import traits_of
+from ..scoring.likelihood import Likelihood
 from ..scoring.weights import constant_weights, fit_weights
-from ..targets.kinds import Target
-from ..targets.likelihood import Likelihood
 from .encoder_scorer import EncoderScorer
 
-# %% ../../nbs/tune/04_second_phase.ipynb #275b4593
+# %% ../../nbs/tune/04_second_phase.ipynb #c339b3e4
 _LOWEST_FRACTION = 0.2
 
 
@@ -30,7 +30,7 @@ def lr_fraction(n_steps: int) -> float:
 @torch.no_grad()
 def scale_down_head(head: nn.Module, target: Target, fraction: float) -> bool:
     "Scale a warmed-up `head` down for that `fraction` of the default rate. Returns whether this head allows it."
-    if not (traits_of(head).is_linear and target.labels_compete):
+    if not (traits_of(head).is_linear and isinstance(target, OneLabel)):
         return False
     for parameter in head.parameters():
         parameter.mul_(_LOWEST_FRACTION / fraction)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Snapshot', 'has_got_worse', 'has_collapsed', 'keep_the_better']
 
-# %% ../../nbs/tune/02_snapshot.ipynb #82f6705c
+# %% ../../nbs/tune/02_snapshot.ipynb #d0170337
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -18,8 +18,8 @@ import torch
 from torch import Tensor
 
 from ..corpus.documents import MOST_CHECKED, Corpus, sample_rows
+from ..scoring.likelihood import Likelihood
 from ..scoring.weights import calibrated_loss
-from ..targets.likelihood import Likelihood
 
 # %% ../../nbs/tune/02_snapshot.ipynb #27d7a03b
 @dataclass(frozen=True, eq=False)

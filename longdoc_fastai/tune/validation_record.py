@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['state_of', 'KeptRecord', 'score_rows', 'make_record', 'renewed_record', 'current_record']
 
-# %% ../../nbs/tune/05_validation_record.ipynb #4ba2349f
+# %% ../../nbs/tune/05_validation_record.ipynb #6acef6d6
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -20,8 +20,8 @@ from ..model.classifier import ChunkedClassifier
 from ..model.vector_cache import checksum
 from ..predict.pipeline import batches_of
 from ..scoring.familiarity import familiarity, pair_counts
+from ..scoring.flags import unseen_thresholds
 from ..storage.record import ScoredRows, ValidationRecord
-from ..targets.flags import unseen_thresholds
 from ..text.keys import short_keys
 from .encoder_scorer import EncoderScorer
 from ..utils.progress import with_progress
@@ -48,7 +48,7 @@ class KeptRecord(NamedTuple):
         has_same_rows = len(rows) == len(own) and (places >= 0).all()
         return bool(has_same_rows and np.array_equal(rows.targets, own.targets[places]) and self.record.least_documents)
 
-# %% ../../nbs/tune/05_validation_record.ipynb #b0290a53
+# %% ../../nbs/tune/05_validation_record.ipynb #4d3cb639
 def score_rows(
     encoder: EncoderScorer, rows: LabelledDocuments, known: ScoredRows | None, shows_progress: bool = False
 ) -> ScoredRows:
@@ -67,9 +67,9 @@ def score_rows(
         found = replace(found, outputs_of_words=np.concatenate(of_words))
     if known:
         found = (found + known[places[places >= 0]])[np.argsort(places >= 0, kind="stable").argsort()]
-    return replace(found, keys=rows.short_keys, targets=rows.targets)
+    return replace(found, keys=rows.short_keys, targets=rows.targets, are_picked=rows.are_picked)
 
-# %% ../../nbs/tune/05_validation_record.ipynb #4e7e26c3
+# %% ../../nbs/tune/05_validation_record.ipynb #f919c6cc
 def _familiarities(corpus: Corpus) -> dict[str, Any]:
     unknown = corpus.chunker.tokenizer.unknown
     counts = pair_counts(corpus)
@@ -97,7 +97,6 @@ def make_record(
         training_sketches=history.training_sketches,
         may_share_groups=corpus.may_share_groups,
         has_own_split=corpus.has_own_split,
-        may_be_unchecked=not corpus.checked.are_checked,
         **_familiarities(corpus) | facts,
     )
 

@@ -6,7 +6,7 @@
 __all__ = ['MOST_VECTOR_BYTES', 'ChunkVectors', 'HeadTraining', 'fit_head', 'head_scores', 'warm_up_epochs', 'has_own_transforms',
            'head_training', 'warm_up']
 
-# %% ../../nbs/tune/03_warm_up.ipynb #d8398908
+# %% ../../nbs/tune/03_warm_up.ipynb #968c46de
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -29,7 +29,7 @@ from ..model.classifier import evaluating
 from ..model.devices import MB, send
 from ..model.heads import traits_of
 from ..model.two_passes import random_state, set_random_state
-from ..targets.flags import hide_unknown
+from ..scoring.flags import hide_unknown
 from ..train.encoder_learner import EncoderLearner
 from ..train.marks import LearnFromMarks, MarkedChunks, marks_loss
 from ..train.optimizer import fused_adam

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Choice', 'choose_encoder']
 
-# %% ../../nbs/workflows/02_choosing.ipynb #b54fb3b4
+# %% ../../nbs/workflows/02_choosing.ipynb #5dd44e1d
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -14,16 +14,17 @@ from typing import Any, NamedTuple
 import torch
 from fastai.data.core import DataLoaders
 
-from ..data.as_corpus import corpus_of
-from ..data.dataloaders import all_rows, split_anew
+from ..data.adopt import corpus_of
+from ..data.loaders import loaders_like
 from ..diagnose.costs import Schedule, in_words
 from ..diagnose.speeds import Exchange
 from ..diagnose.time_budget import Budget
 from ..learner.longdoc import LongDocLearner
 from ..model.devices import rank_device
+from ..model.encoders import EncoderChunker
 from .candidates import Candidate
 
-# %% ../../nbs/workflows/02_choosing.ipynb #237628af
+# %% ../../nbs/workflows/02_choosing.ipynb #af227979
 class Choice(NamedTuple):
     "An encoder, and why."
 
@@ -37,9 +38,11 @@ class Choice(NamedTuple):
         return dict(options) if self.lr is None or options.get("lora") else {"lr": self.lr} | dict(options)
 
     def loaders(self, dls: DataLoaders) -> DataLoaders:
-        "`dls`, for this encoder."
+        "`dls`, for this encoder. It has the same tokens."
         corpus = corpus_of(dls)
-        return split_anew(dls, all_rows(dls), corpus.is_valid, corpus.target, self.arch)
+        chunker = EncoderChunker(self.arch, clean=corpus.chunker.clean, **corpus.chunker.settings)
+        chunker.reads_spelt_out = corpus.chunker.reads_spelt_out
+        return loaders_like(dls, replace(corpus, chunker=chunker))
 
 # %% ../../nbs/workflows/02_choosing.ipynb #0c642b1b
 def choose_encoder(

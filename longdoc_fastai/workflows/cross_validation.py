@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['evaluate_folds']
 
-# %% ../../nbs/workflows/04_cross_validation.ipynb #d0c9eaae
+# %% ../../nbs/workflows/04_cross_validation.ipynb #89c95d9d
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -16,18 +16,18 @@ import pandas as pd
 from fastai.data.core import DataLoaders
 from fastai.torch_core import set_seed
 
-from ..corpus.documents import Corpus
-from ..data.as_corpus import corpus_of
-from ..data.dataloaders import all_rows, split_anew
+from ..corpus.documents import Corpus, LabelledDocuments
+from ..data.adopt import corpus_of
+from ..data.loaders import loaders_like
 from ..evaluate.measuring import NothingToScore, caveats
 from ..evaluate.report import Evaluation
 from ..learner.factory import longdoc_learner
 from ..learner.longdoc import LongDocLearner
 from ..text.keys import short_keys
 from ..text.tokens import is_saved_model
-from ..utils.errors import OWN_ANSWERS, check_count
+from ..utils.errors import check_count
 
-# %% ../../nbs/workflows/04_cross_validation.ipynb #68a26b28
+# %% ../../nbs/workflows/04_cross_validation.ipynb #f6236f85
 def _joined(parts: list[Evaluation], corpus: Corpus, notes: list[str]) -> Evaluation:
     rows = sum((part.rows for part in parts[1:]), parts[0].rows)
     group_of = dict(zip(short_keys(corpus.keys).tolist(), corpus.groups.numbers.tolist(), strict=True))
@@ -41,11 +41,12 @@ def _joined(parts: list[Evaluation], corpus: Corpus, notes: list[str]) -> Evalua
         given_by_words=None if any(one is None for one in by_words) else np.concatenate(by_words),
         may_share_groups=any(part.may_share_groups for part in parts),
         is_by_folds=True,
+        about=parts[0].about,
         notes=[*notes, *caveats(rows, record=None, has_history=True)],
     )
 
 
-def _evaluate_fold(learn: LongDocLearner, rows: pd.DataFrame) -> Evaluation | None:
+def _evaluate_fold(learn: LongDocLearner, rows: LabelledDocuments) -> Evaluation | None:
     try:
         evaluation = learn.evaluate(rows)
     except NothingToScore:  # a saved model has met them all
@@ -55,7 +56,7 @@ def _evaluate_fold(learn: LongDocLearner, rows: pd.DataFrame) -> Evaluation | No
     thresholds = np.full(len(evaluation.rows), learn.threshold, np.float32)  # each fold has fitted its own
     return replace(evaluation, rows=replace(evaluation.rows, thresholds=thresholds))
 
-# %% ../../nbs/workflows/04_cross_validation.ipynb #11530e9c
+# %% ../../nbs/workflows/04_cross_validation.ipynb #d086f86c
 def evaluate_folds(
     dls: DataLoaders,  # From a factory of `ChunkedTextDataLoaders`
     n_folds: int = 5,
@@ -67,12 +68,15 @@ def evaluate_folds(
 ) -> Evaluation:
     "The evaluation of all rows of `dls`, each by a learner that was fitted to the other folds."
     check_count("n_folds", n_folds, least=2)
-    corpus, rows = corpus_of(dls), all_rows(dls)
+    corpus = corpus_of(dls)
+    rows, is_valid = corpus.rows, corpus.is_valid
     folds, parts, is_blind = corpus.folds(n_folds), [], False
     for fold in range(n_folds):
         print(f"Fold {fold + 1} of {n_folds}")
         set_seed(seed)
-        learn = make_learner(split_anew(dls, rows[folds != fold], corpus.is_valid[folds != fold], corpus.target))
+        learn = make_learner(
+            loaders_like(dls, corpus.with_split((folds != fold) & ~is_valid, (folds != fold) & is_valid))
+        )
         is_blind = is_saved_model(learn.chunker.arch) and not len(learn.history.training_keys)
         with learn.distrib_ctx(split_docs=split_docs):
             fit(learn, fold)
@@ -84,8 +88,6 @@ def evaluate_folds(
     scores = pd.Series([part.summary[metric] for part in parts])
     each = f"{', '.join(f'{score:.3f}' for score in scores)} (standard deviation {scores.std():.3f})"
     notes = [f"Cross-validation: each document was scored by a model that had not met it. {metric} by fold: {each}."]
-    if not corpus.train.are_checked:
-        notes.append(OWN_ANSWERS)
     if is_blind:
         notes.append("The saved model may have been trained on some of them.")
     if n_left_out := len(rows) - sum(len(part.rows) for part in parts):

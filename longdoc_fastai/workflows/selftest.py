@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['SMALL', 'save_random_bert', 'NotRun', 'SelfTest', 'run_checks', 'run_bench']
 
-# %% ../../nbs/workflows/06_selftest.ipynb #98b52df0
+# %% ../../nbs/workflows/06_selftest.ipynb #c7094dc4
 import os
 import random
 import socket
@@ -29,7 +29,7 @@ from torch import Tensor
 from transformers import BertConfig, BertModel, BertTokenizer
 
 from ..compat import full_precision
-from ..data.dataloaders import ChunkedTextDataLoaders
+from ..data.loaders import ChunkedTextDataLoaders
 from ..diagnose.sweep import compare_methods
 from ..distributed.ranks import join_ranks
 from ..learner.factory import longdoc_learner
