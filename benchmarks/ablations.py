@@ -10,8 +10,8 @@ import pandas as pd
 from accuracy import RECIPES, learner_for, parts_alone, read, remember_vectors, stored_vectors
 
 from longdoc_fastai import set_seed
-from longdoc_fastai.learner import longdoc
-from longdoc_fastai.tune.warm_up import warm_up
+from longdoc_fastai.learner import core as longdoc
+from longdoc_fastai.learner.phases import warm_up
 
 WITHOUT = {
     "nothing": nullcontext(),

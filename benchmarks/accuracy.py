@@ -19,12 +19,10 @@ from rivals import ABSENT, per_chunk, rival_score, score, whole_document
 
 from longdoc_fastai import ChunkedTextDataLoaders, LongDocLearner, ResumeCallback, longdoc_learner, set_seed
 from longdoc_fastai.demo import load_addresses
-from longdoc_fastai.model.classifier import ChunkedClassifier
-from longdoc_fastai.model.vector_cache import chunk_key
-from longdoc_fastai.scoring.flags import best_threshold
-from longdoc_fastai.scoring.likelihood import calibration_error
+from longdoc_fastai.learner.losses import usual_metrics
+from longdoc_fastai.model.classifier import ChunkedClassifier, chunk_key
+from longdoc_fastai.scoring.likelihood import best_threshold, calibration_error
 from longdoc_fastai.text.chunks import Chunker, Sections
-from longdoc_fastai.train.metrics import usual_metrics
 
 
 @dataclass(frozen=True)

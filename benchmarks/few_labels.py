@@ -17,8 +17,8 @@ from sklearn.metrics import log_loss
 from true_figures import table_of
 
 from longdoc_fastai import ChunkedTextDataLoaders, find_passages, longdoc_learner, set_seed
-from longdoc_fastai.evaluate.scores import Scores
-from longdoc_fastai.scoring.sentences import SentenceScorer
+from longdoc_fastai.reports.evaluation import Scores
+from longdoc_fastai.scoring.blend import SentenceScorer
 
 
 def drawn(df: pd.DataFrame, n_train: int, seed: int) -> pd.DataFrame:
@@ -48,7 +48,7 @@ def passage_figures(passages: pd.DataFrame, test: pd.DataFrame) -> dict[str, flo
     return {name: 100 * value for name, value in found.items()}
 
 
-def evidence_clues(learn: Any, test: pd.DataFrame) -> pd.DataFrame:
+def evidence_inputs(learn: Any, test: pd.DataFrame) -> pd.DataFrame:
     """For the three best passages of each answer, what `p_evidence` is made of. Each is found with a unit weight."""
     calibration, found = learn.model.blend.finder.calibration, []
     earlier = calibration.copy()
@@ -62,7 +62,7 @@ def evidence_clues(learn: Any, test: pd.DataFrame) -> pd.DataFrame:
 
 
 def fitted_constants(tables: list[pd.DataFrame]) -> np.ndarray:
-    """The `WITHOUT_MARKS` with the lowest mean log loss over the `tables` of `evidence_clues`."""
+    """The `WITHOUT_MARKS` with the lowest mean log loss over the `tables` of `evidence_inputs`."""
 
     def loss(weights: np.ndarray) -> float:
         said = [expit(one.iloc[:, :3] @ weights) * one.present for one in tables]
@@ -92,7 +92,7 @@ def one_draw(table: Any, n_train: int, seed: int, known: dict[bytes, Any], argum
     if arguments.passages:
         found |= passage_figures(learn.evidence_df(test.text, top=3, nearest=True), test)
     if arguments.clues:
-        evidence_clues(learn, test).to_csv(arguments.clues / f"{arguments.name}-{n_train}-{seed}.csv", index=False)
+        evidence_inputs(learn, test).to_csv(arguments.clues / f"{arguments.name}-{n_train}-{seed}.csv", index=False)
     if arguments.parts:
         corpus, start = learn.corpus, process_time()
         SentenceScorer.fit(corpus, learn._likelihood(corpus), False)

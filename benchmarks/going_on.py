@@ -13,7 +13,7 @@ from common import TINY_BERT
 from true_figures import table_of
 
 from longdoc_fastai import ChunkedTextDataLoaders, LongDocLearner, continue_longdoc, longdoc_learner, set_seed
-from longdoc_fastai.evaluate.scores import Scores
+from longdoc_fastai.reports.evaluation import Scores
 
 VECTORS: dict[bytes, Any] = {}
 

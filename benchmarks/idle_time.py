@@ -9,7 +9,7 @@ from pathlib import Path
 
 from common import TINY_BERT, read_set
 
-from longdoc_fastai.distributed.index_plan import Deal, deal_rows, plan_steps
+from longdoc_fastai.distributed.equalize import Deal, deal_rows, plan_steps
 from longdoc_fastai.model.encoders import EncoderChunker
 
 parser = argparse.ArgumentParser(description=__doc__)

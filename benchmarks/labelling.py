@@ -14,7 +14,7 @@ from common import MINILM, read_set
 from rivals import ABSENT
 
 from longdoc_fastai import Labeller, set_seed
-from longdoc_fastai.scoring.sentences import _Fit
+from longdoc_fastai.scoring.blend import _Fit
 
 
 def answer_one(labeller: Labeller, df: pd.DataFrame) -> tuple[bool | None, float]:
@@ -62,7 +62,7 @@ def one_draw(df: pd.DataFrame, questions: dict[str, str], seed: int, arguments: 
         learn = labeller.learner()
 
     corpus, began = learn.corpus, process_time()
-    (fit := _Fit(corpus, learn._likelihood(corpus))).on(fit.lesson.rows)
+    (fit := _Fit(corpus, learn._likelihood(corpus))).on(fit.training_set.rows)
     found["CPU seconds for one sentence scorer"] = process_time() - began
     table = learn.predict_df(test.text)
     true = np.mean([table[f"prediction_{name}"] == test.answers.str[name] for name in questions])

@@ -20,7 +20,7 @@ from sklearn.preprocessing import MultiLabelBinarizer
 from transformers import AutoTokenizer, BertConfig, BertModel
 
 from longdoc_fastai import ChunkedTextDataLoaders, MicroF1, longdoc_learner, set_seed
-from longdoc_fastai.tune.encoder_scorer import EncoderScorer
+from longdoc_fastai.learner.phases import EncoderScorer
 
 
 def joined_posts(folder: Path, n_documents: int, n_labels: int) -> pd.DataFrame:

@@ -17,7 +17,7 @@ def timed(work: Any, *arguments: Any) -> tuple[Any, float]:
 
 
 def read_folder(folder: str) -> list[float]:
-    from longdoc_fastai.io.many_documents import read_each
+    from longdoc_fastai.io.documents import read_each
 
     texts = read_each(sorted(Path(folder).iterdir()))
     return [timed(lambda: sum(map(len, texts)))[1], peak_mb()]

@@ -14,7 +14,7 @@ from common import read_set
 from PIL import Image
 
 from longdoc_fastai import read_document
-from longdoc_fastai.io import ocr
+from longdoc_fastai.io import scans as ocr
 
 
 def triples(text: str) -> set[tuple[str, ...]]:

@@ -11,7 +11,7 @@ from rivals import whole_document
 from sklearn.model_selection import StratifiedGroupKFold
 
 from longdoc_fastai import ChunkedTextDataLoaders, longdoc_learner
-from longdoc_fastai.tune.blend_fit import fit_blend, fit_scorers
+from longdoc_fastai.learner.blend_fit import fit_blend, fit_scorers
 
 
 def by_scorers(train: pd.DataFrame, texts: pd.Series) -> pd.Series:

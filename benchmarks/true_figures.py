@@ -15,7 +15,7 @@ from reviewing import review_by_kind
 from rivals import ABSENT
 
 from longdoc_fastai import ChunkedTextDataLoaders, LongDocLearner, longdoc_learner, set_seed
-from longdoc_fastai.evaluate.scores import Scores
+from longdoc_fastai.reports.evaluation import Scores
 
 
 def table_of(folder: Path, name: str) -> tuple[pd.DataFrame, dict[str, Any], dict[str, Any]]:

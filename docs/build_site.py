@@ -20,8 +20,8 @@ import longdoc_fastai
 
 ROOT = Path(__file__).resolve().parents[1]
 STAGE, SITE = ROOT / "_proc", ROOT / "_docs"
-GUIDES = ["labelling", "files", "train", "evaluate", "deploy", "several-gpus", "command-line", "how-it-works"]
-GUIDES += ["benchmarks"]
+GUIDES = ["labelling", "files", "train", "evaluate", "deploy", "several-gpus", "pytorch", "command-line"]
+GUIDES += ["how-it-works", "benchmarks"]
 
 
 def public_notebooks() -> list[Path]:

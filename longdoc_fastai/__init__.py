@@ -1,7 +1,7 @@
 """Classify long documents with a pretrained encoder, in fastai.
 
 `from longdoc_fastai import *` gives the names below, and those of `fastai.text.all` and `fastai.distributed`.
-Nothing is imported before a name is asked for.
+A name loads only what it needs, and nothing before it is asked for.
 """
 
 import sys
@@ -20,27 +20,29 @@ _LIGHT_NAMES = {
     "strip_html": "text.web_pages",
     "read_document": "io.documents",
     "Predictor": "predict.predictor",
-    "find_passages": "predict.first_pass",
+    "find_passages": "predict.answers",
 }
-_OWN_NAMES = {
-    "model.classifier": ("ChunkedClassifier",),
-    "data.block": ("ChunkedTextBlock",),
-    "data.loaders": ("ChunkedTextDataLoaders",),
-    "distributed.equalize": ("EqualizeBatches",),
-    "train.resume": ("ResumeCallback",),
-    "train.metrics": ("MicroF1", "ClassificationInterpretation"),
-    "diagnose.sweep": ("memory_sweep", "plot_sweep"),
-    "learner.longdoc": ("LongDocLearner",),
-    "learner.factory": ("longdoc_learner",),
-    "learner.language_model": ("longdoc_lm_learner",),
-    "workflows.loading": ("load_longdoc",),
-    "workflows.recipes": ("continue_longdoc",),
-    "workflows.cross_validation": ("evaluate_folds",),
-    "labelling.labeller": ("Labeller",),
-    "apps.estimator": ("LongDocClassifier",),
+_OWN_NAMES = _LIGHT_NAMES | {
+    "ChunkedClassifier": "model.classifier",
+    "ChunkedTextBlock": "data.block",
+    "ChunkedTextDataLoaders": "data.loaders",
+    "EqualizeBatches": "distributed.equalize",
+    "ClassificationInterpretation": "learner.losses",
+    "MicroF1": "learner.losses",
+    "ResumeCallback": "learner.resume",
+    "LongDocLearner": "learner.core",
+    "longdoc_learner": "learner.factory",
+    "longdoc_lm_learner": "learner.language_model",
+    "load_longdoc": "jobs.recipes",
+    "continue_longdoc": "jobs.recipes",
+    "evaluate_folds": "jobs.training",
+    "memory_sweep": "jobs.checking",
+    "plot_sweep": "jobs.checking",
+    "Labeller": "apps.labeller",
+    "LongDocClassifier": "apps.estimator",
 }
 
-sys.meta_path.append(EarlierModules())
+sys.meta_path.insert(0, EarlierModules())
 
 
 @cache
@@ -50,10 +52,7 @@ def _public_names() -> dict[str, Any]:
     for module in map(import_module, _FASTAI_MODULES):
         exported = getattr(module, "__all__", [name for name in vars(module) if not name.startswith("_")])
         names |= {name: getattr(module, name) for name in exported}
-    for submodule, own in _OWN_NAMES.items():
-        module = import_module(f"{__name__}.{submodule}")
-        names |= {name: getattr(module, name) for name in own}
-    names |= {name: __getattr__(name) for name in _LIGHT_NAMES}
+    names |= {name: __getattr__(name) for name in _OWN_NAMES}
     globals()["io"] = names["io"]  # fastai gives Python's module this name, and so must our star import
     return names
 
@@ -61,8 +60,11 @@ def _public_names() -> dict[str, Any]:
 def __getattr__(name: str) -> Any:
     if name == "__all__":
         return list(_public_names())
-    if name in _LIGHT_NAMES:
-        return getattr(import_module(f"{__name__}.{_LIGHT_NAMES[name]}"), name)
+    if name in _OWN_NAMES:
+        if name not in _LIGHT_NAMES:
+            compat = import_module(f"{__name__}.compat")
+            (compat.check_versions if name == "ChunkedClassifier" else compat.import_fastai)()
+        return getattr(import_module(f"{__name__}.{_OWN_NAMES[name]}"), name)
     if not name.startswith("_") and name in _public_names():
         return _public_names()[name]
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

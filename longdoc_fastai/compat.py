@@ -9,7 +9,7 @@ __all__ = ['SUPPORTED', 'installed_version', 'check_versions', 'change_count', '
            'reset_accelerate', 'release_ddp', 'import_fastai', 'declare_batch_types', 'batch_types_of',
            'check_loop_steps']
 
-# %% ../nbs/00_compat.ipynb #101f61c3
+# %% ../nbs/00_compat.ipynb #374b8bd1
 import gc
 import time
 import warnings

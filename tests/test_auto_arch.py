@@ -10,14 +10,12 @@ from test_cli import longdoc
 from transformers import AutoModel
 
 from longdoc_fastai import LongDocClassifier, load_longdoc, longdoc_learner
-from longdoc_fastai.cli import training
-from longdoc_fastai.diagnose import costs
-from longdoc_fastai.diagnose.costs import Costs, Work
-from longdoc_fastai.diagnose.speeds import ScorerSpeeds, Speeds
-from longdoc_fastai.diagnose.time_budget import Budget
-from longdoc_fastai.workflows import candidates
-from longdoc_fastai.workflows.candidates import Candidate
-from longdoc_fastai.workflows.choosing import choose_encoder
+from longdoc_fastai.jobs import recipes as candidates
+from longdoc_fastai.jobs import training
+from longdoc_fastai.jobs.recipes import Candidate, choose_encoder
+from longdoc_fastai.learner import costs
+from longdoc_fastai.learner.costs import Costs, ScorerSpeeds, Speeds, Work
+from longdoc_fastai.learner.time_budget import Budget
 
 DF = make_df(200, 0, longest=20).drop(columns="is_valid")
 DF["text"] += [f" {words(10, seed)}" for seed in DF.index]  # so that no two are near copies
@@ -68,7 +66,7 @@ def test_the_choice_follows_the_device_at_any_size(monkeypatch, device, n_docume
         found = Costs(work, Speeds(forward, 3 * forward, 0.005, 0.002), 65_536, ScorerSpeeds({"words": 2e-5}))
         return SimpleNamespace(corpus=None, measure_costs=lambda *_: found)
 
-    monkeypatch.setattr("longdoc_fastai.workflows.choosing.rank_device", lambda _: SimpleNamespace(type=device))
+    monkeypatch.setattr("longdoc_fastai.jobs.recipes.rank_device", lambda _: SimpleNamespace(type=device))
     choice = choose_encoder(SimpleNamespace(device=None), ENGLISH, make_learner, Budget.of_job(None, None, True, 3))
     assert expected in choice.arch
 
@@ -105,9 +103,9 @@ def test_a_killed_run_keeps_its_encoder(table, monkeypatch):
     DF.to_csv("data.csv", index=False)
     command = ["train", "data.csv", "--out", "model", "--epochs", 1, "--freeze-epochs", 1, *SMALL]
     with monkeypatch.context() as patch:
-        patch.setattr("longdoc_fastai.learner.longdoc._finish", lambda *_, **__: (_ for _ in ()).throw(OSError()))
+        patch.setattr("longdoc_fastai.learner.core._finish", lambda *_, **__: (_ for _ in ()).throw(OSError()))
         longdoc(*command, fails=True)
-    monkeypatch.setattr("longdoc_fastai.cli.auto_arch.choose_encoder", None)
+    monkeypatch.setattr("longdoc_fastai.jobs.training.choose_encoder", None)
     assert f"The choice is {table[1].arch}" in longdoc(*command).stderr
 
 

@@ -11,7 +11,7 @@ from click.testing import CliRunner
 from processes import LOOPBACK, free_port
 
 from longdoc_fastai.cli.app import main
-from longdoc_fastai.diagnose.sweep import compare_methods
+from longdoc_fastai.jobs.checking import compare_methods
 
 GPU_CHECK = Path(__file__).parents[1] / "benchmarks" / "gpu_check.py"
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the cap on memory")
@@ -49,8 +49,8 @@ def test_under_accelerate_launch():
 
 def test_a_failure_is_shown_with_its_figure_and_in_the_exit_code(monkeypatch):
     monkeypatch.setattr("longdoc_fastai.model.two_passes.set_random_state", lambda *_: None)
-    monkeypatch.setattr("longdoc_fastai.workflows.selftest._launch_ranks", lambda _: "left out")
-    monkeypatch.setattr("longdoc_fastai.workflows.selftest.SelfTest.recovery", lambda _: "left out")
+    monkeypatch.setattr("longdoc_fastai.jobs.checking._launch_ranks", lambda _: "left out")
+    monkeypatch.setattr("longdoc_fastai.jobs.checking.SelfTest.recovery", lambda _: "left out")
     result = CliRunner().invoke(main, ["check", "--device", "cpu"])
     assert result.exit_code == 1 and "dropout replays   FAIL  ValueError: off by" in result.stdout
     assert "exact gradients   PASS" in result.stdout
@@ -67,7 +67,7 @@ def test_a_card_without_kernels_is_named_before_anything_runs_on_it(monkeypatch)
 
 def test_the_bench_has_a_row_for_each_method(arch, monkeypatch):
     monkeypatch.setattr(
-        "longdoc_fastai.diagnose.sweep.run_in_a_fresh_process", lambda trial: trial.run()
+        "longdoc_fastai.jobs.checking.run_in_a_fresh_process", lambda trial: trial.run()
     )  # as in a sweep
     rows = [line.split() for line in list(compare_methods(arch, torch.device("cpu"), [300]))[2:]]
     assert [row[1] for row in rows] == ["ours", "ours,", "plain", "layer"]

@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -259,3 +260,10 @@ def test_accelerate_launch_gives_the_model_of_one_process(tmp_path):
         weights(load_longdoc("two").model), weights(load_longdoc("one").model), atol=1e-5, rtol=0
     )
     assert not Path("two/resume.ckpt").exists()
+
+
+def test_the_help_of_train_begins_with_what_most_people_need():
+    sections = longdoc("train", "--help").stdout.split("\n\n")
+    first = next(section for section in sections if "\n  --" in section)
+    assert re.findall(r"^  (--\S+)", first, re.MULTILINE) == ["--out", "--folder", "--time-limit"]
+    assert set(re.findall(r"--\w+", sections[-1])) == {"--overwrite", "--out", "--debug", "--help"}

@@ -33,10 +33,9 @@ from longdoc_fastai import (
     load_learner,
     load_longdoc,
 )
-from longdoc_fastai.model.chunk_pools import CHUNK_POOLS
+from longdoc_fastai.jobs.checking import SMALL, NotRun, SelfTest, save_random_bert
 from longdoc_fastai.model.devices import MB
-from longdoc_fastai.model.heads import HEADS
-from longdoc_fastai.workflows.selftest import SMALL, NotRun, SelfTest, save_random_bert
+from longdoc_fastai.model.heads import CHUNK_POOLS, HEADS
 
 TEXTS = [words(90), "red w1", "."]
 TARGETS = {
@@ -154,7 +153,7 @@ def test_a_batch_that_was_changed_on_the_device_is_read_as_it_is_now(device, arc
 def test_the_whole_job_gives_the_answers_of_the_cpu(device, arch, kind, pool, monkeypatch, request):
     if not (moves := pool == "lstm"):  # whose weights the stand-in cannot move in place
         request.getfixturevalue("moving_in_place")
-    monkeypatch.setattr("longdoc_fastai.tune.warm_up.warm_up_epochs", lambda *_: 2)
+    monkeypatch.setattr("longdoc_fastai.learner.phases.warm_up_epochs", lambda *_: 2)
     learn, reference = (
         learner_on(place, arch, kind, moves=moves, pool=pool, opt_func=SGD) for place in (device, "cpu")
     )

@@ -20,7 +20,8 @@ from pandas.testing import assert_frame_equal
 from PIL import Image
 
 from longdoc_fastai import ChunkedTextDataLoaders, read_document
-from longdoc_fastai.io import documents, many_documents
+from longdoc_fastai.io import documents
+from longdoc_fastai.io import documents as many_documents
 
 W = 'xmlns:w="http://schemas.openxmlformats.org/wordprocessingml/2006/main"'
 LONG = "The tenant pays the rent. " * 10

@@ -22,9 +22,9 @@ from longdoc_fastai.model.backend import TorchBackend
 from longdoc_fastai.model.classifier import ChunkedClassifier
 from longdoc_fastai.model.encoders import load_encoder
 from longdoc_fastai.model.heads import HEADS
-from longdoc_fastai.predict.effects import ChunkEffects, all_effects
+from longdoc_fastai.predict.passages import ChunkEffects, all_effects
 from longdoc_fastai.predict.pipeline import DocumentPipeline
-from longdoc_fastai.text.unread import how_read, is_unread
+from longdoc_fastai.text.inputs import how_read, is_unread
 
 ROOM = 14  # the words in a chunk of `make_learner`
 TARGETS = {

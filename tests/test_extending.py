@@ -8,8 +8,7 @@ from torch import nn
 
 from longdoc_fastai import Predictor, load_longdoc
 from longdoc_fastai.model.heads import HEADS, Head
-from longdoc_fastai.scoring.blend import SCORERS
-from longdoc_fastai.scoring.scorer import Scorer
+from longdoc_fastai.scoring.blend import SCORERS, Scorer
 from longdoc_fastai.text.chunks import PAD
 
 # Short documents are memos, and long ones reports. The words say nothing.

@@ -85,8 +85,8 @@ def test_an_encoder_that_adds_nothing_is_not_loaded(arch, monkeypatch):
     learn.save_pretrained("model")
     learn.export_onnx("export")
     df.to_csv("new.csv")
-    monkeypatch.setattr("longdoc_fastai.predict.onnx_backend._session", None)
-    monkeypatch.setattr("longdoc_fastai.workflows.loading.load_longdoc", None)
+    monkeypatch.setattr("longdoc_fastai.predict.predictor._session", None)
+    monkeypatch.setattr("longdoc_fastai.jobs.recipes.load_longdoc", None)
     for name in ("model", "export"):
         assert "reads no document" in longdoc("predict", name, "new.csv", "--fast", "--out", f"{name}.csv").stderr
         assert pd.read_csv(f"{name}.csv").prediction.tolist() == df.label.tolist()

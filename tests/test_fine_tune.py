@@ -27,8 +27,8 @@ from longdoc_fastai import (
     longdoc_learner,
     rank_distrib,
 )
+from longdoc_fastai.learner import phases as warm_up
 from longdoc_fastai.scoring import sentence_fit, word_fit
-from longdoc_fastai.tune import warm_up
 
 
 def test_the_warm_up_is_adamw_under_pytorchs_one_cycle_and_reads_each_chunk_once(arch):

@@ -24,9 +24,9 @@ from openpyxl import Workbook
 from test_cli import longdoc
 
 from longdoc_fastai import ChunkedTextDataLoaders, load_learner, load_longdoc, read_document, strip_html
-from longdoc_fastai.io.headers import Table
-from longdoc_fastai.io.many_documents import read_each
+from longdoc_fastai.io.documents import read_each
 from longdoc_fastai.io.tables import read_table
+from longdoc_fastai.text.inputs import Table
 from longdoc_fastai.text.web_pages import CLEANERS
 
 SAMPLES = Path(__file__).with_name("samples")
@@ -424,8 +424,8 @@ READ_EACH = """
 import sys
 from pathlib import Path
 from longdoc_fastai.io import documents
-from longdoc_fastai.io.folders import files_in
-from longdoc_fastai.io.headers import Table
+from longdoc_fastai.io.documents import files_in
+from longdoc_fastai.text.inputs import Table
 from longdoc_fastai.io.tables import read_table
 documents.has_ocr = lambda: True
 readers = {".xlsx": lambda path: read_table(Table(path, ["text"])), ".zip": files_in}

@@ -20,8 +20,7 @@ from helpers import (
 from torch.nn import functional as F
 
 from longdoc_fastai import Callback, CancelBatchException
-from longdoc_fastai.model.chunk_pools import CHUNK_POOLS
-from longdoc_fastai.model.heads import HEADS
+from longdoc_fastai.model.heads import CHUNK_POOLS, HEADS
 
 
 def first_batch(learn):

@@ -11,9 +11,8 @@ from helpers import make_dls, make_quick_learner, words
 from test_cli import longdoc
 
 from longdoc_fastai import load_longdoc
-from longdoc_fastai.corpus.groups import find_groups
-from longdoc_fastai.text.keys import as_keys, text_key
-from longdoc_fastai.text.sketches import sketch_of
+from longdoc_fastai.corpus.groups import find_groups, sketch_of
+from longdoc_fastai.text.chunks import as_keys, text_key
 
 DF = pd.DataFrame({"text": [words(60, seed) for seed in range(60)], "label": ["red", "green"] * 30})
 DF["author"] = [f"Author {i // 4}" for i in range(60)]

@@ -14,7 +14,7 @@ from test_rounds import QUESTIONS, cells, read, write_documents
 from workbooks import answers_in
 
 from longdoc_fastai import Labeller
-from longdoc_fastai.labelling import labeller as module
+from longdoc_fastai.apps import labeller as module
 
 
 @pytest.fixture(autouse=True)
@@ -160,7 +160,7 @@ def test_it_goes_through_doubtful_labels_and_flagged_answers(arch):
 
     flags = learn.predict_df(df.text[:30], review=0.96)
     expected = [label for labels in flags.labels_to_review for label in labels]
-    assert [name for _, name in Labeller(df, QUESTIONS, "more.csv", only=flags).sitting.cells] == expected != []
+    assert [name for _, name in Labeller(df, QUESTIONS, "more.csv", only=flags).progress.cells] == expected != []
 
 
 def test_only_takes_a_name_or_a_mask_and_goes_through_a_list_again():
@@ -181,7 +181,7 @@ def test_a_skip_on_the_last_question_goes_to_those_that_are_open():
     write_documents(2)
     first = Labeller("in", QUESTIONS)
     opening = place(first)
-    first.sitting.place = 5
+    first.progress.place = 5
     click(first, "skip")
     assert place(first) == opening
 

@@ -5,33 +5,25 @@ import json
 import re
 import subprocess
 import sys
+from graphlib import TopologicalSorter
 from pathlib import Path
 
+from helpers import TINY_BERT, make_df
+
 ROOT = Path(__file__).parents[1]
-# Each part imports only those before it.
-PARTS = [
-    "compat",
-    "utils",
-    "text",
-    "io",
-    "targets",
-    "corpus",
-    "scoring",
-    "storage",
-    "predict",
-    "model",
-    "data",
-    "distributed",
-    "train",
-    "tune",
-    "evaluate",
-    "diagnose",
-    "learner",
-    "workflows",
-    "labelling",
-    "demo",
-    "apps",
-    "cli",
+# Each part imports only those before it, but `io` and the learner's `reports` are imported when they are needed.
+PARTS = ["compat", "errors", "files", "running", "text", "io", "corpus", "scoring", "storage", "predict", "model"]
+PARTS += ["data", "distributed", "learner", "reports", "jobs", "demo", "apps", "cli"]
+READERS = [
+    "pypdfium2",
+    "openpyxl",
+    "lxml",
+    "loky",
+    "xlsxwriter",
+    "selectolax",
+    "chardet",
+    "python_calamine",
+    "imagesize",
 ]
 NOTEBOOKS = [
     path for path in ROOT.glob("nbs/**/[0-9]*.ipynb") if {"tutorials", ".ipynb_checkpoints"}.isdisjoint(path.parts)
@@ -50,35 +42,63 @@ def code_of(notebook):
     return "\n".join("".join(cell["source"]) for cell in cells(notebook) if cell["cell_type"] == "code")
 
 
-def test_a_notebook_imports_only_earlier_ones():
-    earlier = {"storage.pickles"}  # which imports nothing, and lends its names to modules of every part
-    for notebook in sorted(NOTEBOOKS, key=lambda path: (PARTS.index(module_of(path).split(".")[0]), path.name)):
-        source = code_of(notebook)
-        exported = "\n".join(
-            text for cell in cells(notebook) if (text := "".join(cell["source"])).startswith("#| export")
-        )
-        assert set(re.findall(r"^\s*from longdoc_fastai\.([\w.]+) import", exported, re.MULTILINE)) <= earlier, notebook
-        assert re.search(r"default_exp ([\w.]+)", source)[1] == module_of(notebook)
-        earlier.add(module_of(notebook))
-    assert "learner.factory" in earlier
+def imports_of(module):
+    """Ours, each with whether it is at the top of the file."""
+    tree = ast.parse((ROOT / "longdoc_fastai" / f"{module.replace('.', '/')}.py").read_bytes())
+    for node in ast.walk(tree):
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("longdoc_fastai."):
+            yield node.module.removeprefix("longdoc_fastai."), node in tree.body
+
+
+def run(*lines):
+    result = subprocess.run([sys.executable, "-c", "\n".join(["import sys", *lines])], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result.stdout.splitlines()
+
+
+def test_the_parts_import_one_way_and_nothing_has_a_cycle():
+    graph = {module: dict(imports_of(module)) for module in map(module_of, NOTEBOOKS)}
+    assert len(list(TopologicalSorter(graph).static_order())) == len(graph) > 50
+    for module, imported in graph.items():
+        for other, is_at_top in imported.items():
+            own, theirs = (name.split(".")[0] for name in (module, other))
+            is_when_asked = not is_at_top and (theirs == "io" or (own, theirs) == ("learner", "reports"))
+            assert PARTS.index(theirs) <= PARTS.index(own) or is_when_asked, (module, other)
+            assert other != "storage.pickles", module
+
+
+def test_a_notebook_is_named_as_its_module():
+    assert all(re.search(r"default_exp ([\w.]+)", code_of(one))[1] == module_of(one) for one in NOTEBOOKS)
 
 
 def test_several_ranks_know_nothing_of_text():
     sources = [code_of(notebook) for notebook in NOTEBOOKS if notebook.parent.name == "distributed"]
-    assert sources and not re.search(r"longdoc_fastai\.(text|io|targets|data)\b", "".join(sources))
+    assert sources and not re.search(r"longdoc_fastai\.(text|io|corpus|data)\b", "".join(sources))
 
 
-def test_the_light_parts_import_no_torch_and_the_model_no_fastai():
+def test_a_name_loads_only_what_it_needs():
     modules = sorted(map(module_of, NOTEBOOKS))
-    light = [name for name in modules if re.match(r"(utils|text|io|targets|corpus|scoring|storage|predict)\.", name)]
-    light = [name for name in light if not re.search(r"\.(flags|likelihood|weights|stacking|\w+_fit)$", name)]
-    light += ["cli.predicting", "cli.app"]
-    with_torch = [name for name in modules if re.match(r"(targets|scoring|model)\.", name)]
+    light = [name for name in modules if re.match(r"(text|io|corpus|scoring|storage|predict)\.", name)]
+    light = [name for name in light if not re.search(r"\.(likelihood|\w+_fit)$", name)] + ["jobs.predicting", "cli.app"]
     show = "print(sorted({'torch', 'fastai'} & set(sys.modules)))"
-    lines = ["import sys", *(f"import longdoc_fastai.{name}" for name in light), show]
-    lines += [*(f"import longdoc_fastai.{name}" for name in with_torch), show]
-    run = subprocess.run([sys.executable, "-c", "\n".join(lines)], capture_output=True, text=True)
-    assert run.stdout.split() == ["[]", "['torch']"] and len(light) > 10, run.stderr
+    lines = [
+        *(f"import longdoc_fastai.{name}" for name in light),
+        show,
+        "from longdoc_fastai import ChunkedClassifier",
+        show,
+    ]
+    assert run(*lines) == ["[]", "['torch']"] and len(light) > 10
+
+
+def test_the_readmes_example_trains_without_the_readers(arch):
+    make_df().to_csv("documents.csv")
+    example = re.search("```python\n(.*?)```", (ROOT / "README.md").read_text(encoding="utf-8"), re.DOTALL)[1]
+    example = example.replace(TINY_BERT, arch).replace("load_addresses()", "pd.read_csv('documents.csv')")
+    parts = "print(sorted({name.split('.')[1] for name in sys.modules if name.startswith('longdoc_fastai.')}))"
+    core = "from longdoc_fastai import ChunkedTextBlock, ChunkedTextDataLoaders, longdoc_learner"
+    of_core, *_, answer = run(f"sys.modules |= dict.fromkeys({READERS})", core, parts, example)
+    assert {"io", "reports", "jobs", "apps", "cli"}.isdisjoint(ast.literal_eval(of_core)) and "learner" in of_core
+    assert re.search(r"\('(red|green)', tensor", answer)
 
 
 def test_each_part_says_its_job_and_is_on_the_map():
@@ -86,7 +106,7 @@ def test_each_part_says_its_job_and_is_on_the_map():
     for notebook in NOTEBOOKS:
         part, _, module = module_of(notebook).rpartition(".")
         assert not part or ast.get_docstring(ast.parse((ROOT / "longdoc_fastai" / part / "__init__.py").read_bytes()))
-        assert re.search(rf"^\| `{part or module}.*\b{module * bool(part)}\b", guide, re.MULTILINE), notebook
+        assert re.search(rf"^\| [^|]*`{part or module}`.*{module * bool(part)}\b", guide, re.MULTILINE), notebook
 
 
 def test_no_module_imports_a_private_name_or_a_star():

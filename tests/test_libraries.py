@@ -32,11 +32,11 @@ from torch.nn import functional as F
 from transformers import AutoModel
 
 from longdoc_fastai import Callback, Predictor, RegressionBlock, load_longdoc, longdoc_learner
+from longdoc_fastai.jobs.checking import SMALL, _outcome, save_random_bert
 from longdoc_fastai.model import kernels
 from longdoc_fastai.model.backend import model_settings
 from longdoc_fastai.model.two_passes import plan_micro_batches
 from longdoc_fastai.text.tokens import DocumentTokenizer
-from longdoc_fastai.workflows.selftest import SMALL, _outcome, save_random_bert
 
 
 @pytest.mark.parametrize("mean, spread", [(400_000, 150_000), (1900, 60), (0, 1e-4)])

@@ -1,22 +1,28 @@
 """The code in the README and the guides runs, on made-up documents and a small encoder, and their links work."""
 
+import os
 import re
 import runpy
 import shlex
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
+import torch
 from click.testing import CliRunner
-from helpers import TINY_BERT, make_df, make_learner, words
+from helpers import TINY_BERT, flat, make_df, make_learner, relative_error, save_small_encoder, weights, words
 from office import write_pdf
+from processes import LOOPBACK, free_port
 from workbooks import edit
 
 from longdoc_fastai import demo
 from longdoc_fastai.cli.app import main
-from longdoc_fastai.diagnose import sweep
+from longdoc_fastai.jobs import checking as sweep
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/*.md"))]
+PYTORCH = ROOT / "docs/pytorch.md"
 
 
 def blocks(page, language):
@@ -36,7 +42,10 @@ def run_the_commands(page, arch):
             edit("answers.xlsx", lambda row: {"answer": {"pets": "yes", "law": "Ohio"}[row["question"]]})
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if blocks(p, "python") or commands(p)], ids=lambda page: page.name)
+WITH_CODE = [page for page in PAGES if page != PYTORCH and (blocks(page, "python") or commands(page))]
+
+
+@pytest.mark.parametrize("page", WITH_CODE, ids=lambda page: page.name)
 def test_the_code_runs(page, arch, monkeypatch):
     df = make_df()
     df.to_csv("contracts.csv")
@@ -64,6 +73,25 @@ def test_the_code_runs(page, arch, monkeypatch):
     if page.name != "labelling.md":
         run_the_commands(page, arch)
     assert names["learn"].predict("red")[0] in ("red", "green")
+
+
+def test_the_plain_loop_learns_and_under_ddp_equals_one_process():
+    arch = save_small_encoder(Path("encoder"), "bert", hidden_dropout_prob=0, attention_probs_dropout_prob=0)
+    make_df(8, 0, longest=700).to_csv("documents.csv")
+    alone, on_ranks = blocks(PYTORCH, "python")
+    start = f"import pandas as pd, torch; arch, df = {arch!r}, pd.read_csv('documents.csv'); torch.manual_seed(0)\n"
+    exec(start + alone, names := {})
+    shared = alone.rpartition("model = new_model()")[0]
+    Path("train.py").write_text(f"{start}{shared}{on_ranks}torch.save(model.module.state_dict(), os.environ['RANK'])")
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2", "--master-addr", "127.0.0.1"]
+    subprocess.run([*launcher, "--master-port", str(free_port()), "train.py"], check=True, env=os.environ | LOOPBACK)
+
+    torch.manual_seed(0)
+    model = names["new_model"]()
+    before, optimizer = weights(model), torch.optim.AdamW(model.parameters(), lr=3e-5)
+    names["train"](model, [names["collate"](names["rows"])] * 2, optimizer)  # two ranks of four make one batch
+    for rank in "01":
+        assert relative_error(flat(torch.load(rank).values()) - before, weights(model) - before) < 0.05
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -12,7 +12,8 @@ import torch
 from helpers import FAMILIES, gradient, make_df, make_learner, relative_error, save_small_encoder, weights, words
 
 from longdoc_fastai import SGD, load_learner, memory_sweep, plot_sweep
-from longdoc_fastai.model import budget, devices
+from longdoc_fastai.model import devices
+from longdoc_fastai.model import memory as budget
 from longdoc_fastai.model.devices import MB
 
 CPU = torch.device("cpu")

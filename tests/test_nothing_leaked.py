@@ -20,9 +20,8 @@ from test_caches import big_df
 from test_cli import longdoc, small, write_folder
 
 from longdoc_fastai import Predictor, load_learner, load_longdoc
-from longdoc_fastai.scoring.ngrams import ngrams_of, pair_buckets
-from longdoc_fastai.scoring.stems import bucket_counts, pieces_of, sentences_of
-from longdoc_fastai.text.keys import short_keys
+from longdoc_fastai.scoring.features import bucket_counts, ngrams_of, pair_buckets, pieces_of, sentences_of
+from longdoc_fastai.text.chunks import short_keys
 
 SECRET = "w20 w31 w22 w33 w24 w35 w26"
 

@@ -19,10 +19,10 @@ from targets import KINDS, noisy_df, trained
 from test_cli import MODULE, longdoc, small
 
 from longdoc_fastai import load_longdoc
-from longdoc_fastai.cli.kept_answers import keeping_answers
+from longdoc_fastai.files import holding_output
+from longdoc_fastai.jobs.predicting import keeping_answers
+from longdoc_fastai.jobs.training import TrainingRun
 from longdoc_fastai.predict.pipeline import DocumentPipeline
-from longdoc_fastai.utils.whole_files import holding_output
-from longdoc_fastai.workflows.runs import TrainingRun
 
 
 @pytest.fixture

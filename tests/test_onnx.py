@@ -18,9 +18,8 @@ from targets import KINDS, noisy_df, trained
 from test_cli import longdoc
 
 from longdoc_fastai import CrossEntropyLossFlat, Predictor, Sections, load_longdoc, strip_html
-from longdoc_fastai.model.chunk_pools import CHUNK_POOLS
-from longdoc_fastai.model.heads import HEADS
-from longdoc_fastai.text.prompts import Prompt
+from longdoc_fastai.model.heads import CHUNK_POOLS, HEADS
+from longdoc_fastai.text.tokens import Prompt
 
 pytest.importorskip("onnxscript")
 pytestmark = pytest.mark.filterwarnings("ignore:.*cannot be read")

@@ -1,7 +1,12 @@
 """The star import, and what importing us must leave alone."""
 
+import inspect
+import pydoc
 import subprocess
 import sys
+from pkgutil import resolve_name
+
+import pytest
 
 
 def run(code):
@@ -35,3 +40,16 @@ def test_the_star_import_prints_nothing():
 
 def test_importing_the_package_loads_no_library():
     assert run("import sys, longdoc_fastai; print(*{'torch', 'fastai', 'pandas'} & set(sys.modules))") == []
+
+
+FIRST_NAMES = """ChunkedTextBlock ChunkedTextDataLoaders.from_df ChunkedTextDataLoaders.from_csv
+    ChunkedTextDataLoaders.from_files ChunkedTextDataLoaders.from_folder longdoc_learner LongDocLearner.fine_tune
+    LongDocLearner.distrib_ctx LongDocLearner.predict_df LongDocLearner.evaluate load_longdoc Predictor Labeller
+    ChunkedClassifier ResumeCallback"""
+
+
+@pytest.mark.parametrize("name", FIRST_NAMES.split())
+def test_help_explains_every_parameter(name):
+    thing = resolve_name(f"longdoc_fastai:{name}")
+    parameters = set(inspect.signature(thing).parameters) - {"self", "misspelt"}
+    assert parameters and not [one for one in parameters if f"- `{one}`: " not in pydoc.getdoc(thing)]

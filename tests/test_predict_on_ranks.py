@@ -9,7 +9,7 @@ import pytest
 from helpers import make_df, make_quick_learner, words
 from processes import run_ranks, start_ranks
 
-from longdoc_fastai.cli import predicting
+from longdoc_fastai.jobs import predicting
 
 
 @pytest.fixture(scope="module")

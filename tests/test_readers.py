@@ -20,8 +20,8 @@ from transformers import AutoConfig, AutoTokenizer
 
 from longdoc_fastai import ChunkedTextDataLoaders, strip_html
 from longdoc_fastai.io.documents import read_document
-from longdoc_fastai.io.headers import Table
 from longdoc_fastai.io.tables import read_table
+from longdoc_fastai.text.inputs import Table
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(empty text|Windows-1252)")
 

@@ -115,9 +115,9 @@ def test_saved_weights_load_with_their_optimizer(kind):
 
 
 def test_each_name_that_a_pickle_may_hold_is_found():
-    for module, homes in pickles._MOVED.items():
-        for name in " ".join(homes.values()).split():
-            assert callable(pickle.loads(f"c{module}\n{name.partition('=')[0]}\n.".encode()))
+    for module in pickles._MODULES:
+        assert pickle.loads(f"c{module}\nReadLabels\n.".encode()).__name__ == "ReadColumns"
+    assert all(callable(pickle.loads(f"clongdoc_fastai.block\n{name}\n.".encode())) for name in pickles._PLACES)
     with pytest.raises(ImportError):
         exec("from longdoc_fastai.shards import cached_shard")
 

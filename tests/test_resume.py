@@ -111,7 +111,7 @@ def test_a_warm_up_that_has_ended_is_not_repeated(arch):
     with pytest.raises(KeyboardInterrupt):
         make_learner(arch, dropout=True).fine_tune(1, cbs=[ResumeCallback, StopAt((False, 0, True, 1), interrupt)])
     learn = make_learner(arch, dropout=True)
-    with patch("longdoc_fastai.learner.longdoc.warm_up", None):
+    with patch("longdoc_fastai.learner.core.warm_up", None):
         learn.fine_tune(1, cbs=ResumeCallback)
     assert torch.equal(weights(learn.model), weights(unbroken.model))
     assert learn.predict_df(make_df()).equals(unbroken.predict_df(make_df()))

@@ -13,7 +13,7 @@ from longdoc_fastai import Sections, load_learner, load_longdoc
 from longdoc_fastai.corpus.kinds import SeveralLabels
 from longdoc_fastai.predict.review import Bounds, outlooks_of
 from longdoc_fastai.storage.record import ScoredRows
-from longdoc_fastai.text.sentences import sentences_around
+from longdoc_fastai.text.chunks import sentences_around
 
 TEST = noisy_df(300, seed=1)
 

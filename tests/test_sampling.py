@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from longdoc_fastai import Callback, CancelStepException
 from longdoc_fastai.model import two_passes
-from longdoc_fastai.model.sampling import chances_of, draw_by_size
+from longdoc_fastai.model.two_passes import chances_of, draw_by_size
 
 
 def peaked_learner(arch, **options):

@@ -19,7 +19,7 @@ from test_cli import longdoc
 from test_formats import LEASE, SAMPLES, in_one_line, mail
 
 from longdoc_fastai import find_passages, read_document
-from longdoc_fastai.io import ocr
+from longdoc_fastai.io import scans as ocr
 
 rapidocr, onnx = pytest.importorskip("rapidocr"), pytest.importorskip("onnx")
 

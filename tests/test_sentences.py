@@ -24,7 +24,7 @@ from longdoc_fastai import (
     longdoc_learner,
     set_seed,
 )
-from longdoc_fastai.scoring.stems import bucket_counts, pieces_of, plain_tokens, sentences_of
+from longdoc_fastai.scoring.features import bucket_counts, pieces_of, plain_tokens, sentences_of
 from longdoc_fastai.text.tokens import DocumentTokenizer
 
 MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
@@ -68,7 +68,7 @@ TRAIN, NEW = (pd.DataFrame(map(lease, numbers)) for numbers in (range(18), range
 
 
 @cache
-def taught(marks="all"):
+def train_rows(marks="all"):
     set_seed(0)
     df = TRAIN.copy()
     if marks == "some":
@@ -87,7 +87,7 @@ def accuracy(model):
 
 @pytest.mark.parametrize("marks", ["all", "some", None])
 def test_a_few_documents_teach_the_answers_and_where_they_are(marks):
-    learn = taught(marks)
+    learn = train_rows(marks)
     found = learn.evidence_df(NEW)
     is_true = [row.passage == NEW.evidence[row.document].get(row.label) for row in found.itertuples()]
     assert (
@@ -97,7 +97,7 @@ def test_a_few_documents_teach_the_answers_and_where_they_are(marks):
 
 
 def test_an_improbable_passage_is_shown_only_on_request():
-    learn = taught()
+    learn = train_rows()
     likely, nearest = learn.evidence_df(NEW, top=3), learn.evidence_df(NEW, top=3, nearest=True)
     assert (
         len(nearest) == 27 * 2 * 3 and len(likely) == (nearest.p_evidence[nearest.answer != "none"] >= 0.2).sum() < 60
@@ -106,7 +106,7 @@ def test_an_improbable_passage_is_shown_only_on_request():
 
 
 def test_a_passage_is_found_across_chunks_overlaps_and_sections():
-    learn, row = taught(), NEW.iloc[8]
+    learn, row = train_rows(), NEW.iloc[8]
     (found,) = (
         learn.evidence_df(Sections(["A short preamble", *row.text.split("\f")])).query("label == 'pets'").itertuples()
     )
@@ -119,7 +119,7 @@ def test_a_passage_is_found_across_chunks_overlaps_and_sections():
 
 
 def test_a_passage_does_not_span_unread_text():
-    taught().save_pretrained("model")
+    train_rows().save_pretrained("model")
     loaded = load_longdoc("model")
     loaded.chunker.max_chunks, loaded.chunker.keep = 2, "head_tail"
     with pytest.warns(UserWarning, match="max_chunks"):
@@ -127,7 +127,7 @@ def test_a_passage_does_not_span_unread_text():
 
 
 def test_leaving_a_chunk_out_is_leaving_out_its_sentences():
-    learn = taught()
+    learn = train_rows()
     scorer, rows = learn.model.blend.finder, learn.chunker.rows(learn.chunker.cut(NEW.text[8] + NEW.text[0]))
     spans, scores, of_words = scorer.find(rows)
     chunks = np.array([(start + end - 1) // 2 // rows.shape[1] for start, end in spans])
@@ -138,7 +138,7 @@ def test_leaving_a_chunk_out_is_leaving_out_its_sentences():
 def test_explain_shows_every_question_and_the_whole_document():
     row = NEW.iloc[5]  # which has no pets, and says nothing of subletting
     text = f"<b>Lease</b> {row.text}"
-    explanation = taught().explain(text)
+    explanation = train_rows().explain(text)
     assert explanation.answers.answer.tolist() == [row.pets, row.sublet]
     page = explanation._repr_html_()
     assert "&lt;b&gt;Lease" in page and all(
@@ -149,12 +149,12 @@ def test_explain_shows_every_question_and_the_whole_document():
         and "The nearest passage" in repr(explanation)
         and QUESTIONS["pets"] in page
     )
-    assert taught().explain(text, "pets").answers is None
+    assert train_rows().explain(text, "pets").answers is None
 
 
 def test_it_is_exported_needs_no_torch_and_goes_on_with_its_questions():
     pytest.importorskip("onnxscript")
-    learn = taught()
+    learn = train_rows()
     learn.save_pretrained("model"), learn.export_onnx("export")
     expected = learn.evidence_df(NEW, nearest=True)
     pd.testing.assert_frame_equal(Predictor("export").evidence_df(NEW, nearest=True), expected, atol=1e-3)
@@ -215,7 +215,7 @@ def test_chinese():
 def test_find_passages_has_the_columns_of_evidence_df_and_reads_files():
     found = find_passages(NEW, QUESTIONS)
     assert (
-        found.columns.equals(taught().evidence_df(NEW[:1]).columns)
+        found.columns.equals(train_rows().evidence_df(NEW[:1]).columns)
         and found.groupby(["document", "label"]).size().max() == 3
     )
     best = found.drop_duplicates(["document", "label"]).query("label == 'pets'").set_index("document").passage

@@ -5,7 +5,7 @@ import random
 from hypothesis import given
 from hypothesis import strategies as st
 
-from longdoc_fastai.distributed.index_plan import deal_rows, plan_steps
+from longdoc_fastai.distributed.equalize import deal_rows, plan_steps
 
 
 @given(st.integers(0, 700), st.integers(1, 9), st.integers(1, 64), st.booleans(), st.randoms(use_true_random=True))

@@ -62,7 +62,7 @@ def test_the_summary_tells_checked_flagged_and_guessed_answers_apart(arch):
 
 def test_the_figures_rest_on_the_documents_that_came_at_random(first_round, arch):
     truth, first = first_round
-    in_widget = [key for key, question in Labeller("in", QUESTIONS).sitting.cells if question == "red"]
+    in_widget = [key for key, question in Labeller("in", QUESTIONS).progress.cells if question == "red"]
     assert answers_in("answers.xlsx").file.unique().tolist() == in_widget != sorted(in_widget)
 
     longdoc("predict", "model", "in", "--out", "second.xlsx", "--labels", "answers.xlsx", "--review", 0.9)

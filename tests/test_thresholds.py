@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from processes import assert_same_as_one_process
 
 from longdoc_fastai import MicroF1, load_longdoc
-from longdoc_fastai.scoring.flags import best_threshold
+from longdoc_fastai.scoring.likelihood import best_threshold
 
 
 def f1(probabilities, targets, threshold):

@@ -11,10 +11,9 @@ from processes import run_ranks
 from targets import noisy_df
 
 from longdoc_fastai import Callback, Predictor, ResumeCallback, SaveModelCallback, load_longdoc, rank_distrib
-from longdoc_fastai.diagnose import costs, time_budget
-from longdoc_fastai.diagnose.costs import Schedule
-from longdoc_fastai.diagnose.speeds import ScorerSpeeds, Speeds
-from longdoc_fastai.scoring.words import WordScorer
+from longdoc_fastai.learner import costs, time_budget
+from longdoc_fastai.learner.costs import Schedule, ScorerSpeeds, Speeds
+from longdoc_fastai.scoring.blend import WordScorer
 
 DF = make_df(24, 8)
 

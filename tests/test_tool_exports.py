@@ -12,8 +12,8 @@ from test_cli import longdoc
 from test_formats import SAMPLES
 
 from longdoc_fastai import ChunkedTextDataLoaders, longdoc_learner
-from longdoc_fastai.io.headers import Table
 from longdoc_fastai.io.tables import read_table
+from longdoc_fastai.text.inputs import Table
 
 TOPICS = {"rent": "pay the rent", "repair": "good repair", "notice": "days of notice"}
 pytestmark = pytest.mark.filterwarnings("ignore:The text in")

@@ -16,7 +16,7 @@ from test_groups import edited
 
 from longdoc_fastai import Predictor, ResumeCallback, continue_longdoc, load_longdoc
 from longdoc_fastai.corpus.kinds import OneLabel
-from longdoc_fastai.evaluate.scores import Scores
+from longdoc_fastai.reports.evaluation import Scores
 
 ALL_ROWS = {"valid_col": None, "valid_pct": 0, "bs": 32}
 

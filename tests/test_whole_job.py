@@ -18,7 +18,7 @@ from test_cli import longdoc, small
 from workbooks import answers_in, edit
 
 from longdoc_fastai import ChunkedTextDataLoaders, continue_longdoc, load_longdoc, longdoc_learner
-from longdoc_fastai.workflows.recipes import Recipe
+from longdoc_fastai.jobs.recipes import Recipe
 
 
 def as_a_user(*arguments, exit_code=0):

@@ -18,7 +18,7 @@ from sklearn.linear_model import LogisticRegression
 from longdoc_fastai import BCEWithLogitsLossFlat, CrossEntropyLossFlat, RegressionBlock, load_learner, load_longdoc
 from longdoc_fastai.scoring import word_fit
 from longdoc_fastai.scoring.blend import SCORERS
-from longdoc_fastai.scoring.ngrams import ngrams_of
+from longdoc_fastai.scoring.features import ngrams_of
 
 KINDS = {
     "single": {},
@@ -30,7 +30,7 @@ KINDS = {
 
 @pytest.fixture(autouse=True)
 def short_warm_up(monkeypatch):
-    monkeypatch.setattr("longdoc_fastai.tune.warm_up.warm_up_epochs", lambda *_: 2)
+    monkeypatch.setattr("longdoc_fastai.learner.phases.warm_up_epochs", lambda *_: 2)
 
 
 def needles(n_train=60, n_valid=20, seed=0):

@@ -32,7 +32,7 @@ from longdoc_fastai import (
     longdoc_learner,
     set_seed,
 )
-from longdoc_fastai.utils import progress
+from longdoc_fastai import running as progress
 
 
 @pytest.fixture

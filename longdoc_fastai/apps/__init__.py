@@ -1,1 +1,1 @@
-"""The estimator and the server."""
+"""The estimator, the server and the labelling widget."""

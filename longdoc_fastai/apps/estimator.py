@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LongDocClassifier']
 
-# %% ../../nbs/apps/00_estimator.ipynb #f28f4f6c
+# %% ../../nbs/apps/00_estimator.ipynb #85802784
 import io
 import warnings
 from collections import deque
@@ -31,18 +31,16 @@ from sklearn.utils.validation import check_is_fitted
 
 from ..corpus.cells import loose_form
 from ..data.loaders import ChunkedTextDataLoaders
-from ..diagnose.time_budget import Budget
-from ..io.inputs import documents_in
-from ..io.many_documents import read_all
+from ..errors import MAX_CHARS
+from ..jobs.recipes import Choice, candidates_for, choose_encoder
+from ..learner.core import LongDocLearner
 from ..learner.factory import longdoc_learner
-from ..learner.longdoc import LongDocLearner
+from ..learner.time_budget import Budget
 from ..model.encoders import DEFAULT_ARCH
-from ..utils.errors import MAX_CHARS
-from ..utils.progress import say
-from ..workflows.candidates import candidates_for
-from ..workflows.choosing import Choice, choose_encoder
+from ..running import say
+from ..text.inputs import documents_in
 
-# %% ../../nbs/apps/00_estimator.ipynb #152b3b86
+# %% ../../nbs/apps/00_estimator.ipynb #67390378
 class LongDocClassifier(ClassifierMixin, BaseEstimator):
     "Fine-tunes an encoder on texts or paths `X`. `y` has a class for each, or a row of 0 and 1."
 
@@ -76,6 +74,8 @@ class LongDocClassifier(ClassifierMixin, BaseEstimator):
         return tags
 
     def _texts(self, X: Any) -> list[Any]:
+        from longdoc_fastai.io.documents import read_all
+
         max_chars = (self.data_options or {}).get("max_chars", MAX_CHARS)
         items = documents_in(X, max_chars=max_chars).tolist()
         read = read_all([item for item in items if isinstance(item, Path)], max_chars=max_chars)

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Limits', 'why_refused', 'Options', 'Texts', 'Files', 'make_app', 'serve']
 
-# %% ../../nbs/apps/01_server.ipynb #a9595a05
+# %% ../../nbs/apps/01_server.ipynb #40bbd4f8
 import asyncio
 import json
 import os
@@ -27,12 +27,11 @@ from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse
 from pydantic import BaseModel, ConfigDict, Field
 
-from ..evaluate.answers_page import answer_rows, answers_html, cautions_for
-from ..evaluate.pages import about_page, render
 from ..io.writers import plain_records
 from ..predict.answers import Answers, score_texts
 from ..predict.predictor import Predictor
-from ..utils.time_limit import OutOfTime, check_time, time_limit
+from ..reports.pages import about_page, answer_rows, answers_html, cautions_for, render
+from ..running import OutOfTime, check_time, time_limit
 
 # %% ../../nbs/apps/01_server.ipynb #f0388b0d
 @dataclass(frozen=True)
@@ -126,7 +125,7 @@ class _SameSite:
             fault = why_refused(headers.get("host", ""), headers.get("origin"), self.hosts)
         await (_json({"detail": fault}, 403) if fault else self.app)(scope, receive, send)
 
-# %% ../../nbs/apps/01_server.ipynb #57dd4dec
+# %% ../../nbs/apps/01_server.ipynb #aa912c9e
 class Options(BaseModel):
     "What to add to the answers."
 
@@ -136,7 +135,7 @@ class Options(BaseModel):
     )
     evidence: bool = Field(False, description="Add the passages behind the answers.")
     fast: bool = Field(False, description="The encoder reads only the documents on which it could change an answer.")
-    nearest: bool = Field(False, description="Add the best passages however improbable, for withheld labels too.")
+    nearest: bool = Field(False, description="Add the best passages however improbable, for negative answers too.")
     top: int | None = Field(
         None, ge=1, le=20, examples=[1], description="The passages for each answer; by default one."
     )

@@ -1,5 +1,1 @@
-"""Of which documents: their labels, marked passages, groups, split and folds. No torch."""
-
-from ..storage.pickles import moved_from
-
-__getattr__ = moved_from(__name__)
+"""What is asked, of which documents; the split and the folds. No torch."""

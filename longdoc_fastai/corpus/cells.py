@@ -7,7 +7,7 @@ __all__ = ['UNKNOWN', 'refuse_cells', 'Decided', 'with_cells', 'parsed', 'as_lab
            'are_questions', 'flag_width', 'NumberFormat', 'read_numbers', 'loose_form', 'speller',
            'commonest_spellings', 'as_classes', 'check_not_alike', 'check_not_joined', 'without_rejected', 'unwrapped']
 
-# %% ../../nbs/corpus/00_cells.ipynb #7e43c894
+# %% ../../nbs/corpus/00_cells.ipynb #2f4433a7
 import json
 import math
 import re
@@ -24,9 +24,9 @@ from unicodedata import is_normalized, normalize
 import numpy as np
 import pandas as pd
 
-from ..io.tables import as_text, is_list, is_missing, plain_value
-from ..utils.errors import name_rows
-from ..utils.progress import say
+from ..errors import name_rows
+from ..running import say
+from ..text.inputs import as_text, is_list, is_missing, plain_value
 
 # %% ../../nbs/corpus/00_cells.ipynb #b94a9c47
 def refuse_cells(cells: pd.Series, is_bad: Callable[[Any], Any], fault: str, remedy: str) -> None:

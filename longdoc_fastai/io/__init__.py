@@ -1,1 +1,1 @@
-"""Users' files in and out. No torch."""
+"""Users' files in and out. It is imported when a file is first read."""

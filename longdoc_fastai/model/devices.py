@@ -5,27 +5,29 @@
 # %% auto #0
 __all__ = ['MB', 'parse_size', 'container_headroom', 'rank_device', 'select_rank_gpu', 'gpu_module', 'release_cache',
            'free_bytes', 'used_bytes', 'device_name', 'PeakMemory', 'make_resident', 'synchronize', 'send', 'on_host',
-           'cpu_copy', 'forget_original']
+           'cpu_copy', 'forget_original', 'evaluating', 'missing_kernels', 'choose_device', 'describe_versions',
+           'describe_device']
 
-# %% ../../nbs/model/00_devices.ipynb #662de605
+# %% ../../nbs/model/00_devices.ipynb #36b24b0c
 import gc
 import os
 import platform
 import re
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..compat import change_count
+from .. import __version__
+from ..compat import change_count, installed_version
 
 # %% ../../nbs/model/00_devices.ipynb #9ea364f5
 MB = 2**20
@@ -204,3 +206,58 @@ def cpu_copy(module: Any) -> Any:
 def forget_original(tensor: Tensor) -> None:
     "Say that `tensor` may change in a way that PyTorch doesn't count."
     _originals.pop(tensor.untyped_storage(), None)
+
+# %% ../../nbs/model/00_devices.ipynb #b8b6e3b5
+@contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    "Within this block `module` is in eval mode."
+    modes = {part: part.training for part in module.modules()}
+    module.eval()
+    try:
+        yield
+    finally:
+        for part, mode in modes.items():
+            part.training = mode
+
+# %% ../../nbs/model/00_devices.ipynb #6a51bce0
+def missing_kernels(capability: tuple[int, int], built_for: Sequence[str]) -> str | None:
+    "What to do, if a torch that is `built_for` those architectures cannot run on a card of that `capability`."
+    found = [re.fullmatch(r"(sm|compute)_(\d+)(\d)[a-z]?", name) for name in built_for]
+    built = [(match[1], (int(match[2]), int(match[3]))) for match in found if match]
+    if not built or any(at <= capability and (kind == "compute" or at[0] == capability[0]) for kind, at in built):
+        return None  # AMD's architectures have other names
+    remedy = "Install a newer torch and torchvision, built for a CUDA that knows the card"
+    if capability < min(at for _, at in built):
+        remedy = "This one has them from 5.0 on: pip install torch==2.7.1 torchvision==0.22.1"
+    return (
+        f"This torch has no kernels for the card, whose compute capability is {capability[0]}.{capability[1]}; "
+        f"it was built for {' '.join(built_for)}. {remedy}"
+    )
+
+# %% ../../nbs/model/00_devices.ipynb #096b71f7
+def choose_device(kind: str | None) -> torch.device:
+    "This rank's device of that `kind`; by default the one that training would use."
+    available = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    if kind is None and os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true"):
+        kind = "cpu"
+    kind = kind or next(name for name, is_there in available.items() if is_there)
+    if not available[kind]:
+        raise ValueError(f"No {kind.upper()} GPU was found, so nothing was checked. `--device cpu` checks the CPU.")
+    return torch.device(kind) if kind == "cpu" else rank_device(f"{kind}:0")
+
+
+def describe_versions() -> str:
+    "The versions that a bug report needs."
+    packages = ("fastai", "transformers", "tokenizers", "accelerate", "pandas", "numpy")
+    others = ", ".join(f"{name} {installed_version(name)}" for name in packages)
+    return f"longdoc_fastai {__version__}, Python {platform.python_version()}, torch {torch.__version__}, {others}"
+
+
+def describe_device(device: torch.device) -> str:
+    "The name and free memory of `device`. A card that this torch cannot use is an error."
+    note = "" if device.type == "cpu" else f" ({device})"
+    if device.type == "cuda":
+        if fault := missing_kernels(torch.cuda.get_device_capability(device), torch.cuda.get_arch_list()):
+            raise ValueError(f"{device_name(device)}: {fault}")
+        note = f" ({device}, of {torch.cuda.device_count()})"
+    return f"{device_name(device)}{note}, {free_bytes(device) / MB:,.0f} MB free"

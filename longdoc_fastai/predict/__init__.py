@@ -1,1 +1,1 @@
-"""`Predictor`: from a text to its answer, passages and flags. No torch."""
+"""From a text to its answers, passages and flags. No torch."""

@@ -1,1 +1,1 @@
-"""The scorers beside the encoder, and the blend. Torch only to fit."""
+"""The word and sentence scorers, and the blend. Torch only to fit."""

@@ -1,1 +1,1 @@
-"""The saved folder, the ONNX folder and their migrations. No torch."""
+"""What we write and open again, in the form of any release. No torch."""

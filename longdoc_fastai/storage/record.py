@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['fair_sample', 'ScoredRows', 'ValidationRecord']
 
-# %% ../../nbs/storage/00_record.ipynb #9f057f5f
+# %% ../../nbs/storage/00_record.ipynb #99344f88
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace

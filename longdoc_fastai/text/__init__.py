@@ -1,1 +1,1 @@
-"""Text to tokens to chunks. No torch."""
+"""Text to tokens, chunks and sentences. No torch."""

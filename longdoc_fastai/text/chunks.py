@@ -5,9 +5,9 @@
 # %% auto #0
 __all__ = ['BOUNDARIES', 'KEEPS', 'PAD', 'CHUNKING', 'READ_THE_FILES', 'cut_spans', 'preferred_cuts', 'covered_tokens',
            'Sections', 'sections_of', 'n_characters', 'Document', 'pad_documents', 'Chunker', 'checked_texts',
-           'check_texts', 'report_dropped']
+           'check_texts', 'report_dropped', 'text_key', 'as_keys', 'short_keys', 'sentences_around', 'page_at']
 
-# %% ../../nbs/text/01_chunks.ipynb #23aca06f
+# %% ../../nbs/text/01_chunks.ipynb #c4e18728
 import random
 import re
 import warnings
@@ -15,6 +15,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, fields
 from hashlib import blake2b
+from itertools import pairwise
 from pathlib import PurePath
 from typing import Any
 
@@ -22,8 +23,8 @@ import numpy as np
 import pandas as pd
 
 from .. import __version__
+from ..errors import MAX_CHARS, check_choice, check_count, name_rows, too_long
 from .tokens import DocumentTokenizer
-from ..utils.errors import MAX_CHARS, check_choice, check_count, name_rows, too_long
 
 # %% ../../nbs/text/01_chunks.ipynb #91772595
 def cut_spans(
@@ -136,7 +137,7 @@ def pad_documents(documents: Sequence[np.ndarray]) -> np.ndarray:
         slot[: rows.shape[0], : rows.shape[1]] = rows
     return batch
 
-# %% ../../nbs/text/01_chunks.ipynb #b61640ab
+# %% ../../nbs/text/01_chunks.ipynb #bee29db9
 @dataclass(eq=False)
 class Chunker:
     "Cuts documents into chunks, with the settings that `ChunkedTextBlock` documents."
@@ -149,7 +150,7 @@ class Chunker:
     keep: str = "head"
     clean: Callable[[str], str] | None = None
     max_chars: int = MAX_CHARS
-    reads_spelt_out = True  # Whether text that is spelt letter by letter counts as read; see `text.unread`
+    reads_spelt_out = True  # Whether text that is spelt letter by letter counts as read; see `text.inputs`
 
     def __post_init__(self) -> None:
         check_count("max_chars", self.max_chars, least=1)
@@ -321,3 +322,54 @@ def report_dropped(
             f"documents: {dropped / total:.1%} of all tokens ({dropped:,} of {total:,}).",
             stacklevel=2,
         )
+
+# %% ../../nbs/text/01_chunks.ipynb #064746d0
+def text_key(text: str | Sections) -> bytes:
+    "A hash of 16 bytes."
+    # No UTF-8 holds the byte 0xFF, so different sections cannot give the same bytes.
+    encoded = b"\xff".join(section.encode("utf-8", "surrogatepass") for section in sections_of(text))
+    return blake2b(encoded, digest_size=16).digest()
+
+
+def as_keys(keys: Iterable[bytes]) -> np.ndarray:
+    "`keys`, as an array."
+    return np.fromiter(keys, "S16")
+
+
+def short_keys(keys: np.ndarray) -> np.ndarray:
+    "The first eight bytes of each of `keys`, as a number."
+    return np.frombuffer(np.ascontiguousarray(keys, "S16").tobytes(), "<i8")[::2].copy()
+
+# %% ../../nbs/text/01_chunks.ipynb #5f1559d6
+_REACH = 800
+_STRICT, _ANY_STOP = BOUNDARIES["sentence"]
+_FALLBACKS = [re.compile(pattern) for pattern in (r"[.!?…;:](?=\s)", r"[\n\f]", r"\s")]
+
+
+def _is_numbering(piece: str) -> bool:
+    piece = piece.strip()
+    return len(piece) < 12 and bool(re.fullmatch(r"(\(?(\d+|[a-z]|[ivx]+)[.)]\s*)+", piece, re.I))
+
+
+def sentences_around(text: str, start: int, end: int) -> list[tuple[int, int]]:
+    "The start and end of each sentence that `text[start:end]` touches."
+    left, right = max(start - _REACH, 0), min(end + _REACH, len(text))
+
+    def cuts(pattern: re.Pattern[str]) -> list[int]:
+        found = [0] if left == 0 else []
+        found += [match.end() for match in pattern.finditer(text, left, right)]
+        return [*found, right] if right == len(text) else found
+
+    own = sorted({*cuts(_STRICT), *(cuts(_ANY_STOP) if text[left:right].islower() else ())})
+    own = [cut for last, cut in pairwise([left, *own]) if cut in (0, len(text)) or not _is_numbering(text[last:cut])]
+    kinds = [own, *map(cuts, _FALLBACKS), [start, end]]
+    first = next(max(found) for kind in kinds if (found := [cut for cut in kind if cut <= start]))
+    last = next(min(found) for kind in kinds if (found := [cut for cut in kind if cut >= end]))
+    pieces = ((a, text[a:b]) for a, b in pairwise([first, *(cut for cut in own if first < cut < last), last]))
+    spans = [(a + len(one) - len(one.lstrip()), a + len(one.rstrip())) for a, one in pieces if one.strip()]
+    return [(a, b) for a, b in spans if a < end and b > start]
+
+
+def page_at(text: str, offset: int) -> int:
+    "The page of a character, counted from 1."
+    return text.count("\f", 0, offset) + 1

@@ -4,21 +4,21 @@
 
 # %% auto #0
 __all__ = ['TICKED', 'UNTICKED', 'text_blocks', 'is_saved_model', 'without_folder', 'model_file', 'check_download',
-           'DocumentTokenizer', 'ExportedTokenizer']
+           'DocumentTokenizer', 'ExportedTokenizer', 'Prompt']
 
-# %% ../../nbs/text/00_tokens.ipynb #b3d0dfdc
+# %% ../../nbs/text/00_tokens.ipynb #f72932b6
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from copy import copy
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import tokenizers
 from tokenizers import normalizers
 
-from ..utils.errors import check_not_lfs_pointers
-from ..utils.time_limit import check_time
+from ..errors import check_not_lfs_pointers
+from ..running import check_time
 
 # %% ../../nbs/text/00_tokens.ipynb #a4d1eb9f
 _UP_TO_LAST_SAFE_CUT = re.compile(r".*\w(?= \w)", re.DOTALL)
@@ -271,3 +271,15 @@ def _load_tokenizer(arch: str | Path, revision: str | None) -> Any:
         tokenizer.init_kwargs[_READS_MARKERS] = True
         tokenizer.backend_tokenizer.normalizer = _spelling_boxes(tokenizer.backend_tokenizer.normalizer)
     return tokenizer
+
+# %% ../../nbs/text/00_tokens.ipynb #f1f8f83b
+class Prompt(NamedTuple):
+    "Tokens for the start of every chunk."
+
+    ids: Sequence[int] = ()
+    position: int = 0  # After the special tokens that open a chunk
+    n_unpooled: int = 0  # The first tokens of a chunk that its vector leaves out
+
+    def added_to(self, chunks: np.ndarray) -> np.ndarray:
+        "`[chunks, tokens]` ids with the prompt."
+        return np.insert(chunks, [self.position] * len(self.ids), self.ids, axis=1)

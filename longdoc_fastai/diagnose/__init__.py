@@ -1,1 +1,0 @@
-"""What a fit will cost, and on which machine."""

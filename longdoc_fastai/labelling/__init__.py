@@ -1,1 +1,0 @@
-"""The labelling widget: what it asks, suggests and reports."""

@@ -1,1 +1,0 @@
-"""What a fit adds to fastai's loop."""

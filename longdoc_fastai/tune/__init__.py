@@ -1,1 +1,0 @@
-"""What `fine_tune` does around its fits."""

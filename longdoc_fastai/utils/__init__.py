@@ -1,1 +1,0 @@
-"""Small tools. No torch."""
