@@ -14,7 +14,6 @@ import numpy as np
 import pandas as pd
 import torch
 from common import MINILM, TINY_BERT, read_set
-from reviewing import evidence_found, review_figures
 from rivals import ABSENT, per_chunk, rival_score, score, whole_document
 
 from longdoc_fastai import ChunkedTextDataLoaders, LongDocLearner, ResumeCallback, longdoc_learner, set_seed
@@ -32,19 +31,16 @@ class Recipe:
     data_set: str
     arch: str
     epochs: int
-    lr: float | None = None  # For `fit_one_cycle`; without one, `fine_tune` runs with its defaults
     data: dict[str, Any] = field(default_factory=dict)
     learner: dict[str, Any] = field(default_factory=dict)
     n_train: int | None = None
 
 
-E5, MARKS = "intfloat/e5-small-v2", {"evidence_col": "evidence"}
+MARKS = {"evidence_col": "evidence"}
 RECIPES = {
     "contractnli": Recipe("contractnli", MINILM, 0),
     "contractnli-marks": Recipe("contractnli", MINILM, 0, data=MARKS),
     "cuad-minilm": Recipe("cuad", MINILM, 0),
-    "cuad-trained": Recipe("cuad", MINILM, 3, data={"bs": 2}, learner={"backprop_frac": 0.125}),
-    "contractnli-trained": Recipe("contractnli", MINILM, 3, data=MARKS | {"bs": 2}, learner={"backprop_frac": 0.25}),
     "contractnli-tiny": Recipe("contractnli", TINY_BERT, 3, data={"bs": 4}),
     "contractnli-tiny-eighth": Recipe("contractnli", TINY_BERT, 3, data={"bs": 4}, learner={"backprop_frac": 0.125}),
     "sotu": Recipe("sotu", MINILM, 0),
@@ -55,9 +51,6 @@ RECIPES = {
     "allsides": Recipe("allsides", TINY_BERT, 0),
     "allsides-outlets": Recipe("allsides", TINY_BERT, 0, data={"group_col": "source"}),
     "polarity-tiny": Recipe("polarity", TINY_BERT, 3),
-    "polarity": Recipe("polarity", E5, 1, 5e-5, {"bs": 4}, {"backprop_frac": 0.25}),
-    "tiny": Recipe("polarity", TINY_BERT, 3, 2e-4),
-    "tiny-random": Recipe("polarity", TINY_BERT, 3, 2e-4, data={"max_chunks": 4, "keep": "random"}),
 }
 
 
@@ -164,7 +157,7 @@ def run(folder: Path, recipe: Recipe, seed: int, known: dict[bytes, np.ndarray],
         learn.add_cb(ResumeCallback(options.resume / f"{options.name}-{seed}"))
     with learn.no_bar(), nullcontext() if options.resume else learn.no_logging():
         start = process_time()
-        learn.fit_one_cycle(recipe.epochs, recipe.lr) if recipe.lr else learn.fine_tune(recipe.epochs)
+        learn.fine_tune(recipe.epochs)
         found = {"CPU seconds": process_time() - start}
         if learn.dls.valid.n:
             found["said"] = 100 * learn.evaluate().summary[learn.target.metric]
@@ -173,10 +166,6 @@ def run(folder: Path, recipe: Recipe, seed: int, known: dict[bytes, np.ndarray],
         if not is_frozen:
             remember_vectors(learn, {})
         found |= parts_alone(learn, df[df.split == options.split])
-        if options.evidence:
-            found |= evidence_found(learn, df[df.split == options.split])
-        for share in options.review:
-            found |= review_figures(learn, df[df.split == options.split], share)
     print(f"seed {seed}:", ", ".join(f"{name} {value:.2f}" for name, value in found.items()), flush=True)
     return found
 
@@ -190,12 +179,10 @@ if __name__ == "__main__":
     parser.add_argument("--n-test", type=int, help="draw so many test documents, for a slow encoder")
     parser.add_argument("--split", choices=["dev", "test"], default="test")
     parser.add_argument("--start-only", action="store_true", help="read the first four chunks, which are 504 tokens")
-    parser.add_argument("--evidence", action="store_true", help="also check the top passages, on ContractNLI")
     parser.add_argument("--rivals", action="store_true", help="also score the models with no encoder")
     parser.add_argument("--vectors", type=Path, help="a folder that keeps a frozen encoder's vectors between runs")
     parser.add_argument("--save", type=Path, help="a folder for the trained models")
     parser.add_argument("--resume", type=Path, help="a folder for checkpoints, from which a killed run goes on")
-    parser.add_argument("--review", type=float, nargs="*", default=[], help="check `review` at these figures")
     parser.add_argument("--arch", help="another encoder, with the pooling and the prompt that it names")
     parser.add_argument("--lr", type=float, help="the learner's rate, in place of its default")
     parser.add_argument("--bf16", action="store_true", help="run the encoder in bf16, which is quick on a CPU with AMX")

@@ -94,6 +94,5 @@ if __name__ == "__main__":
     for seed in range(arguments.draws):
         with TemporaryDirectory() as folder, chdir(folder):
             rows += one_draw(df, seed, arguments)
-        print(rows[-3:], flush=True)
     rounds = pd.DataFrame(rows).groupby("round")
     print(rounds.mean().assign(**{"gap's deviation": rounds.gap.std()}).round(1).to_string())

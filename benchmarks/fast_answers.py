@@ -70,7 +70,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="holds the data sets")
     parser.add_argument("name", help="of the set")
-    parser.add_argument("model", type=Path, help="such as the one that time_limit.py leaves")
+    parser.add_argument("model", type=Path, help="a saved model of that set")
     parser.add_argument("--many", type=int, nargs="+", help="numbers of documents, such as 10000 100000")
     parser.add_argument("--n-chars", type=int, default=2000, help="of each of those")
     options = parser.parse_args()

@@ -1,4 +1,4 @@
-"""The encoder alone on a dev split, by its rate, its warm-up and its chunk length; and what a collapse looks like."""
+"""The encoder alone on a dev split, by its rate and its chunk length; and what a collapse looks like."""
 
 import argparse
 import json
@@ -43,7 +43,7 @@ def run(options: argparse.Namespace, case: dict[str, float], seed: int) -> None:
     learn = learner_for(options.folder, df.drop(df[df.split == "train"].index.difference(train.index)), recipe)
     learn.lr *= case.get("rate", 1)
     learn.initial_weights = None  # no held-out heads are needed
-    fit = {"pct_start": case.get("warm_up", 0.3), "cbs": [Trace(list(train.text[:8]))] if options.trace else []}
+    fit = {"pct_start": case.get("pct_start", 0.3), "cbs": [Trace(list(train.text[:8]))] if options.trace else []}
     start = process_time()
     with learn.no_bar(), learn.no_logging():
         if case.get("new_head"):
@@ -59,7 +59,7 @@ if __name__ == "__main__":
     parser.add_argument("folder", type=Path, help="holds the data sets")
     parser.add_argument("name", help="of the set")
     parser.add_argument(
-        "cases", type=json.loads, nargs="+", help='such as {"rate": 2, "warm_up": 0.1, "chunk_len": 64}'
+        "cases", type=json.loads, nargs="+", help='such as {"rate": 2, "pct_start": 0.1, "chunk_len": 64}'
     )
     parser.add_argument("--arch", default=TINY_BERT)
     parser.add_argument("--epochs", type=int, default=2)

@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from accuracy import remember_vectors, stored_vectors
-from common import MINILM, read_set
-from reviewing import review_by_kind
+from common import TINY_BERT, read_set
 from rivals import ABSENT
 
 from longdoc_fastai import ChunkedTextDataLoaders, LongDocLearner, longdoc_learner, set_seed
@@ -33,12 +32,27 @@ def table_of(folder: Path, name: str) -> tuple[pd.DataFrame, dict[str, Any], dic
 
 
 def fitted(df: pd.DataFrame, data: dict[str, Any], options: dict[str, Any], known: dict[bytes, Any]) -> LongDocLearner:
-    learn = longdoc_learner(ChunkedTextDataLoaders.from_df(df, valid_pct=0, arch=MINILM, **data), **options)
+    learn = longdoc_learner(ChunkedTextDataLoaders.from_df(df, valid_pct=0, arch=TINY_BERT, **data), **options)
     remember_vectors(learn, known)
     learn.remove_cb(learn.progress)
     with learn.no_logging():
         learn.fine_tune(0)
     return learn
+
+
+def review_by_kind(
+    learn: LongDocLearner, outputs: np.ndarray, given: np.ndarray, true: np.ndarray, share: float
+) -> dict[str, float]:
+    """Of the answers that `review=share` doesn't flag: their share, and how many are right, for each kind."""
+    target, review = learn.target, learn.predictor.reviewer(share)
+    withheld = target.are_withheld(given, review.outlook.usual)
+    unflagged = ~review.outlook.cuts.flags(target.confidences(outputs, given), withheld)
+    right = target.are_right(given, true)[0]
+    found = {"unflagged": unflagged.mean(), "said missed": review.outlook.missed or 0}
+    found["missed"] = (withheld & unflagged & ~right).sum() / (~target.are_withheld(true, review.outlook.usual)).sum()
+    for name, kind in {"given": unflagged & ~withheld, "withheld": unflagged & withheld}.items():
+        found[f"{name} right"] = right[kind].mean() if kind.any() else np.nan
+    return {f"{name} at {share}": value for name, value in found.items()}
 
 
 def one_draw(table: Any, n_train: int, draw: int, known: dict[bytes, Any]) -> dict[str, float]:
@@ -92,7 +106,7 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     warnings.simplefilter("ignore")
     table = table_of(arguments.folder, arguments.name)
-    with stored_vectors(arguments.vectors, MINILM) as known:
+    with stored_vectors(arguments.vectors, TINY_BERT) as known:
         for n_train in arguments.n_train:
             draws = []
             for draw in range(arguments.draws):

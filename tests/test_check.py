@@ -13,7 +13,7 @@ from processes import LOOPBACK, free_port
 from longdoc_fastai.cli.app import main
 from longdoc_fastai.jobs.checking import compare_methods
 
-GPU_CHECK = Path(__file__).parents[1] / "benchmarks" / "gpu_check.py"
+CHECK = "-m", "longdoc_fastai.cli", "check", "--device"
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the cap on memory")
 
 
@@ -29,14 +29,14 @@ def assert_all_passed(run):
 
 
 def test_the_gpu_check_passes_nothing_without_a_gpu():
-    run = run_offline(GPU_CHECK)
+    run = run_offline(*CHECK, "cuda")
     assert run.returncode != 0 and "No CUDA GPU" in run.stderr and "PASS" not in run.stdout
 
 
 @linux_only
 @pytest.mark.slow
 def test_the_gpu_check_works_on_a_cpu():
-    assert_all_passed(run_offline(GPU_CHECK, "--device", "cpu"))
+    assert_all_passed(run_offline(*CHECK, "cpu"))
 
 
 @linux_only

@@ -47,7 +47,7 @@ from ..errors import did_you_mean, name_rows
 from ..text.chunks import Chunker, Sections, text_key
 from ..text.inputs import as_index, as_text, is_error_value, is_list, is_missing, plain_value, records_of
 
-# %% ../../nbs/corpus/02_ledger.ipynb #d051b111
+# %% ../../nbs/corpus/02_ledger.ipynb #34545fe7
 @dataclass(frozen=True)
 class LabelSpec:
     "How to read the labels of a table."
@@ -152,6 +152,8 @@ class LabelSpec:
             ]
         if self.kind is not Target:
             refuse_cells(cells, is_list, "An answer is a list", "Give one class in each cell.")
+        if self.kind is Questions and "?" not in vocab:
+            cells = cells.mask(cells.map(lambda cell: as_flag(cell) is UNKNOWN).astype(bool))
         return [None if is_missing(cell) else cell.strip() if isinstance(cell, str) else cell for cell in cells]
 
     def _rows_of_flags(self, cells: pd.Series, vocab: list[Any]) -> list[Decided]:
@@ -445,7 +447,7 @@ def _as_table(rows: Sequence[Mapping[Any, Any]], names: Sequence[Any], columns: 
     records: list[Any] = [blank | dict(row) for row in rows]
     return pd.DataFrame(records or dict.fromkeys(blank, []), as_index(names), dtype=object)
 
-# %% ../../nbs/corpus/02_ledger.ipynb #3077cb5d
+# %% ../../nbs/corpus/02_ledger.ipynb #43fc108e
 class NewLabels(ValueError):
     "Some rows have a label that the vocab lacks. The message is the `fault`, and then a remedy."
 
@@ -506,7 +508,7 @@ class Ledger:
             if question in columns:
                 read = spec.read(cells)
             else:
-                read = [Decided({labels[question]: flag}) for flag in read_flags(cells, True)]
+                read = [Decided({labels[question]: flag}) if flag >= 0 else None for flag in read_flags(cells, True)]
             for one, answer in zip(own, read, strict=True):
                 key, has_passage = one.cell[0], spec.has_passage(one.answer)
                 row = {name: cell for name, cell in one.others.items() if name not in spec.label_cols}
@@ -518,6 +520,11 @@ class Ledger:
         table = _as_table([rows[key] for key in keys], [names[key] for key in keys], spec.label_cols)
         origins = {quotation: checked.name for one in answers for quotation in one.marks}
         return cls(table, replace(spec, with_noes=tuple(spec.label_cols)), origins)
+
+    @property
+    def ids(self) -> list[str]:
+        "Of the documents of a round."
+        return list(self.table.get(_ID, []))
 
     def __add__(self, later: "Ledger") -> "Ledger":
         rows, names, places = list(records_of(self.table)), self.table.index.tolist(), defaultdict(list)

@@ -5,24 +5,20 @@
 # %% auto #0
 __all__ = ['source_name', 'as_tables', 'check_no_guesses', 'read_ledger']
 
-# %% ../../nbs/data/02_sources.ipynb #7713bc25
+# %% ../../nbs/data/02_sources.ipynb #3f592cb2
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
-from functools import reduce
-from operator import add
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
-from ..corpus.cells import loose_form, refuse_cells, unwrapped, without_rejected
+from ..corpus.cells import refuse_cells, unwrapped, with_cells, without_rejected
 from ..corpus.documents import SourceSpec
 from ..corpus.kinds import Numbers, SeveralLabels, Target, read_questions, target_asking
 from longdoc_fastai.corpus.ledger import (
-    COPIED,
     NAME,
-    CheckedAnswer,
     CheckedTable,
     LabelSpec,
     Ledger,
@@ -38,6 +34,7 @@ from longdoc_fastai.storage.answer_tables import (
     current_answers,
     has_checked_columns,
     holds_predictions,
+    latest_answers,
     read_checked,
     status_column,
     wide_sheet,
@@ -51,6 +48,7 @@ from longdoc_fastai.text.inputs import (
     find_column,
     is_document_folder,
     is_missing,
+    plain_name,
 )
 
 # %% ../../nbs/data/02_sources.ipynb #c5d7a54e
@@ -82,7 +80,7 @@ def as_tables(source: Any) -> list[Any]:
         for one in tables
     ]
 
-# %% ../../nbs/data/02_sources.ipynb #9f62c32f
+# %% ../../nbs/data/02_sources.ipynb #1f580b8a
 def _checked_in(source: pd.DataFrame | Table | CheckedTable) -> CheckedTable | None:
     if not isinstance(source, pd.DataFrame):
         return read_checked(source) if isinstance(source, Table) else source
@@ -123,9 +121,8 @@ def check_no_guesses(df: pd.DataFrame, columns: Sequence[Any]) -> None:
             "The table holds a model's answers, and doesn't say which labels a person has checked. Put an x in a "
             "column checked for those rows. If a person has checked them all, delete the column n_chunks."
         )
-    for status in (
-        name for name in map(status_column, columns) if name in df and df[name].isin(["guess", "flagged"]).any()
-    ):
+    statuses = {plain_name(status_column(name)) for name in columns}
+    for status in (name for name in df if plain_name(name) in statuses and df[name].isin(["guess", "flagged"]).any()):
         raise ValueError(
             f"The table is a summary, and by its column {status!r} some answers are a model's own. Train on the "
             "workbooks. If a person has checked every answer, delete the columns of statuses."
@@ -151,7 +148,7 @@ def _own_table(df: pd.DataFrame, where: SourceSpec, spec: LabelSpec) -> pd.DataF
         df[name] = unwrapped(df[name], may_split and not any("#" in str(label) for label in spec.vocab_of(name)))
     return df
 
-# %% ../../nbs/data/02_sources.ipynb #00dc1efa
+# %% ../../nbs/data/02_sources.ipynb #ff36631e
 def _all_questions(tables: Iterable[CheckedTable | None]) -> Target | None:
     found = [table.asked for table in tables if table and table.asked and table.asked.columns]
     questions = {question.name: question for asked in found for question in asked.questions}
@@ -159,19 +156,10 @@ def _all_questions(tables: Iterable[CheckedTable | None]) -> Target | None:
 
 
 def _check_rounds(tables: Sequence[CheckedTable], are_files: bool) -> None:
-    answers: dict[tuple[str, str], CheckedAnswer] = {}
-    for one in (one for table in tables for one in table.answers if one.answer is not None):
-        if bool(one.text_id) == are_files:
-            needs = (
-                "texts, so leave the folder out" if are_files else "files. Say where they are (from_files, --folder)"
-            )
-            raise ValueError(f"These answers are about {needs}.")
-        if one.tick == COPIED and loose_form(answers.get(one.cell, one).answer) != loose_form(one.answer):
-            raise ValueError(
-                f"A later workbook has a copy of the answer to {one.question!r} for {one.document!r}, and an "
-                f"earlier table now says otherwise. In the later one, correct {one.answer!r}, or tick it with an x."
-            )
-        answers[one.cell] = one
+    answers = latest_answers(tables)
+    if any(bool(one.text_id) == are_files for one in answers.values()):
+        needs = "texts, so leave the folder out" if are_files else "files. Say where they are (from_files, --folder)"
+        raise ValueError(f"These answers are about {needs}.")
     if answers and (unchecked := {one.cell for table in tables for one in table.unchecked} - answers.keys()):
         say(
             f"{len(answers):,} answer(s) are checked, and count. {len(unchecked):,} are the model's own, and are left "
@@ -187,6 +175,7 @@ def _round_of(
     spec: LabelSpec,
     id_of: Callable[[Any], str],
     picked: set[str],
+    earlier: Ledger | None,
 ) -> Ledger:
     if isinstance(table, CheckedTable):
         return Ledger.of_checked(table, spec, where.first_col, picked)
@@ -196,7 +185,12 @@ def _round_of(
             raise ValueError(f"{fault}, and so no labels. Give its columns those names.")
         say(f"{fault}, so it gives no labels for that.")
     first = table[find_column(table, where.first_col, "file_col" if where.folder else "text_col")]
-    return Ledger.of(table, spec).as_round(map(id_of, first))
+    ledger, ids = Ledger.of(table, spec), list(map(id_of, first))
+    is_known = pd.Index(ids, dtype=object).isin(earlier.ids if earlier else [])
+    for name in (name for name in spec.label_cols if name in table):
+        cells = zip(ledger.table[name], is_known & table[name].map(is_missing).to_numpy(bool), strict=True)
+        ledger.table[name] = with_cells(table[name], (None if is_silent else cell for cell, is_silent in cells))
+    return ledger.as_round(ids)
 
 
 def _sum_of(tables: Sequence[Any], where: SourceSpec, spec: LabelSpec, find: "FileFinder | None") -> Ledger:
@@ -208,7 +202,10 @@ def _sum_of(tables: Sequence[Any], where: SourceSpec, spec: LabelSpec, find: "Fi
     _check_rounds(checked, find is not None)
     id_of = (lambda name: find.named(as_text(name))[0]) if find else text_id
     picked = picked_documents(checked)
-    ledger = reduce(add, (_round_of(table, where, spec, id_of, picked) for table in tables)).summed_up()
+    ledger = _round_of(tables[0], where, spec, id_of, picked, None)
+    for later in tables[1:]:
+        ledger += _round_of(later, where, spec, id_of, picked, ledger)
+    ledger = ledger.summed_up()
     table = ledger.table
     if (
         lacking := table.index[table[where.first_col].isna()].tolist()
@@ -228,7 +225,7 @@ def _sum_of(tables: Sequence[Any], where: SourceSpec, spec: LabelSpec, find: "Fi
     }
     return replace(ledger, table=table.assign(**sides))
 
-# %% ../../nbs/data/02_sources.ipynb #36261d26
+# %% ../../nbs/data/02_sources.ipynb #46552baf
 def _cells_of(table: pd.DataFrame | CheckedTable, column: Hashable) -> list[Any]:
     if isinstance(table, CheckedTable):
         return [one.answer for one in table.answers if one.question == as_text(column)]
@@ -260,10 +257,11 @@ def read_ledger(source: Any, where: SourceSpec, spec: LabelSpec, is_a_round: boo
 
     check_count("max_chars", where.max_chars, least=1)
     sources = [
-        Table(one, [], max_chars=where.max_chars, **where.form) if isinstance(one, Path) else one
+        Table(one, [], max_chars=where.max_chars, may_be_cut=False, **where.form) if isinstance(one, Path) else one
         for one in as_tables(source)
     ]
-    checked, is_a_round = list(map(_checked_in, sources)), is_a_round or len(sources) > 1
+    is_an_exam = where.first_col in ("question", "answer")  # whose columns only look like ours
+    checked, is_a_round = [None if is_an_exam else _checked_in(one) for one in sources], is_a_round or len(sources) > 1
     asked = _all_questions(checked) if spec.questions is None else read_questions(spec.questions)
     spec = spec.with_questions(asked) if asked and spec.label_cols else spec
 

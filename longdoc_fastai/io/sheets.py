@@ -29,7 +29,7 @@ from openpyxl.utils.escape import unescape
 from ..errors import Line, did_you_mean, name_rows, opening, too_long
 from .formats import WindowsLine, name_of, parse_xml, read_lines, suffix_of
 from ..running import READERS, Allowance
-from ..text.inputs import Table, cut_by_excel, fills_a_cell, is_error_value, plain_name
+from ..text.inputs import Table, is_error_value, plain_name
 
 # %% ../../nbs/io/05_sheets.ipynb #cf4ee49d
 #: How far down a header is looked for.
@@ -323,7 +323,7 @@ def _read_sheets(path: Path) -> dict[str, _Sheet]:
                 _add_from_xml(sheets[worksheet.title], file)
     return sheets
 
-# %% ../../nbs/io/05_sheets.ipynb #de111a4d
+# %% ../../nbs/io/05_sheets.ipynb #7b0fb59c
 def _choose_sheet(sheets: dict[str, list[list[Any]]], table: Table) -> str:
     if table.sheet is not None:
         if table.sheet not in sheets:
@@ -365,8 +365,6 @@ def _check_cells(row: dict[Hashable, Any], where: str, table: Table) -> None:
                 f"Column {name!r} has a formula with no stored value in {where}. Open the file in a spreadsheet "
                 "program and save it, so that it is calculated."
             )
-        if fills_a_cell(cell):
-            raise cut_by_excel(where)
         if is_error_value(cell) and place == 0:
             row[name] = ""
 

@@ -162,7 +162,7 @@ def read_rows(table: Table) -> Rows:
     read = _READERS.get(suffix_of(table.path), delimited_rows)
     return ((Line(number) if read is delimited_rows else number, row) for number, row in read(table))
 
-# %% ../../nbs/io/06_tables.ipynb #a6667be1
+# %% ../../nbs/io/06_tables.ipynb #ee56480c
 def with_columns(table: Table, names: list[str], sheet: str) -> Table | None:
     "How to read the columns `names` of a CSV file or a workbook, if it has them. Among sheets, `sheet` comes first."
     read = _READERS.get(suffix_of(table.path), delimited_rows)
@@ -199,7 +199,7 @@ def read_documents(table: Table) -> Iterator[tuple[int, str, dict[Hashable, Any]
         if len(text) > table.max_chars:
             raise too_long(f"The text in {name_rows([number])} of {table.path}", table.max_chars)
         longest = max(longest, len(text))
-        if fills_a_cell(text):
+        if table.may_be_cut and fills_a_cell(text):
             full.append(number)
         if is_missing(text):
             empty.append(number)

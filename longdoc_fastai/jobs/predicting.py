@@ -6,7 +6,7 @@
 __all__ = ['T', 'Answer', 'checked_answers_in', 'in_batches', 'stream_documents', 'item_key', 'KeptAnswers', 'keeping_answers',
            'Team', 'joined_team', 'raise_faults', 'predict', 'start']
 
-# %% ../../nbs/jobs/02_predicting.ipynb #f2d5d256
+# %% ../../nbs/jobs/02_predicting.ipynb #f752d9de
 import json
 import math
 import os
@@ -15,7 +15,7 @@ import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain, islice
 from operator import itemgetter
 from pathlib import Path
@@ -40,7 +40,7 @@ from ..predict.predictor import BasePredictor, Predictor, scorers_if_enough
 from ..predict.review import Review
 from ..reports.workbook import answer_sheets, check_fits_a_sheet, passages_table, summary_of
 from ..running import n_processes, with_progress
-from ..storage.answer_tables import check_output, current_answers, read_checked
+from ..storage.answer_tables import check_output, current_answers, latest_answers, read_checked
 from ..storage.folder import MANIFEST, holds_export, open_saved_model
 from ..storage.record import ValidationRecord
 from ..text.chunks import Chunker, Sections, n_characters, text_key
@@ -55,17 +55,21 @@ from longdoc_fastai.text.inputs import (
 )
 from ..text.tokens import DocumentTokenizer
 
-# %% ../../nbs/jobs/02_predicting.ipynb #50bd4197
+# %% ../../nbs/jobs/02_predicting.ipynb #086e92f8
+def _itself(file: Path, name: str) -> tuple[str, Path]:
+    return name, file if name == file.name else Path()
+
+
 def checked_answers_in(files: Sequence[Path], source: Path, target: Target) -> list[CheckedAnswer]:
     "What a person has checked in the tables of `--labels`, under the names that the files of `source` have."
-    answers, find = [], FileFinder(source).named if files and is_document_folder(source) else None
+    tables, find = [], FileFinder(source).named if files and is_document_folder(source) else partial(_itself, source)
     for file in files:
         if (found := read_checked(Table(file, []))) is None:
             raise ValueError(
                 f"--labels takes a workbook of start or predict, or the widget's table. {file} is neither."
             )
-        answers += [one for one in current_answers(found, target.descriptions, find).answers if one.answer is not None]
-    return answers
+        tables.append(current_answers(found, target.descriptions, find))
+    return list(latest_answers(tables).values())
 
 # %% ../../nbs/jobs/02_predicting.ipynb #1013e854
 T = TypeVar("T")

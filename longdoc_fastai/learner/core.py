@@ -597,7 +597,7 @@ def plan(self: LongDocLearner) -> Plan:
         backend = replace(self._backend, device=rank_device(self.dls.device))
         return plan_fit(backend, self.dls, self.opt_func, self.opt, self.measure_costs)
 
-# %% ../../nbs/learner/09_core.ipynb #a5bc807f
+# %% ../../nbs/learner/09_core.ipynb #a3d49ba9
 @patch
 def fine_tune(
     self: LongDocLearner,
@@ -623,7 +623,7 @@ def fine_tune(
     - `div`: How many times lower the rate starts.
     - `time_limit`: Seconds, for which it chooses the epochs and the `backprop_frac`.
     - `keep_better`: Whether to go back, if training the encoder makes the model worse.
-    - `cbs`: Callbacks, for all phases but the warm-up.
+    - `cbs`: Callbacks. They see the training of everything, and that of the head only with `freeze_epochs`.
     - `kwargs`: For `fit_one_cycle`.
     """
     budget = Budget(time_limit, epochs, self.measure_costs, self.on_one_rank)

@@ -86,7 +86,7 @@ def _token_budget(model: ChunkedClassifier, dls: DataLoaders, asked: Any, max_by
     estimate = MemoryEstimate(model, chunker.chunk_len, rank_device(dls.device), batch_chunks)
     return choose_budget(estimate, asked if isinstance(asked, str) else int(asked), max_bytes)
 
-# %% ../../nbs/learner/10_factory.ipynb #de6e0265
+# %% ../../nbs/learner/10_factory.ipynb #5b3901fe
 def longdoc_learner(
     dls: DataLoaders,
     pool: str | nn.Module | None = None,
@@ -189,7 +189,7 @@ def longdoc_learner(
     if len(corpus.train) and (saved is None or history.has_untrained_encoder):  # or it may have seen these rows
         defaults["initial_weights"] = InitialWeights.of(model)
     if head_lr_mult is None:
-        head_lr_mult = traits_of(model.head).lr_mult / speed_up
+        head_lr_mult = traits_of(model.head).head_lr_mult / speed_up
     learn = LongDocLearner(dls, model, **defaults | kwargs)
     learn.add_own_callbacks(head_lr_mult, learns_from_marks=bool(corpus.train.marks))
     if max_grad_norm is not None and not learn.find_cb(GradientClip):

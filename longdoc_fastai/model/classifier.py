@@ -133,7 +133,7 @@ def _check_head(head: nn.Module, width: int, n_out: int) -> None:
 # %% ../../nbs/model/06_classifier.ipynb #8023ec9b
 T = TypeVar("T")
 
-# %% ../../nbs/model/06_classifier.ipynb #423d6ac7
+# %% ../../nbs/model/06_classifier.ipynb #16b7fc15
 #: Runs an encoding function on chunks in its own way, given the length of each. `split_docs` spreads them over ranks.
 Spread = Callable[[Callable[[Tensor], Tensor], Tensor, list[int]], Tensor]
 
@@ -226,6 +226,8 @@ class ChunkedClassifier(nn.Module):
         x = on_host(x).as_subclass(Tensor)  # a fastai subclass would slow every operation in the encoder
         mask = x[..., 0] != PAD
         chunks = x[mask]
+        if ((x[..., :-1] == PAD) & (x[..., 1:] != PAD)).any():
+            raise ValueError("Padding must come last in a chunk. To hide a token, replace it with the mask token.")
         if self.spread:
             lengths = (chunks != PAD).sum(dim=1).tolist()
             encoded = self.spread(lambda share: self.attempt(lambda: self._encode(share)), chunks, lengths)

@@ -136,13 +136,13 @@ class Projected(nn.Module):
     def forward(self, states: Tensor, mask: Tensor) -> Tensor:
         return self.layers(self.pool(states, mask))
 
-# %% ../../nbs/model/04_heads.ipynb #07262485
+# %% ../../nbs/model/04_heads.ipynb #acaa7fa6
 class Head(nn.Module):
     "The base of the heads in `HEADS`."
 
     warm_up_lr = 3e-3  # The peak rate while it trains alone
     warm_up_wd = 0.01
-    lr_mult = 10.0  # The default of `head_lr_mult`
+    head_lr_mult = 10.0  # How many times faster than the encoder it trains afterwards
     is_linear = False  # Whether scaling its parameters only scales its scores
 
     @property
@@ -153,7 +153,7 @@ class Head(nn.Module):
     def start_for(self, n_chunks: float) -> None:
         "Start with scores near zero on a document of `n_chunks`."
 
-# %% ../../nbs/model/04_heads.ipynb #12d69be5
+# %% ../../nbs/model/04_heads.ipynb #50addced
 _HIDDEN = 128
 
 
@@ -170,7 +170,7 @@ class _PoolThenLinear(Head):
 class MeanHead(_PoolThenLinear):
     "Every chunk counts the same."
 
-    warm_up_lr, lr_mult, is_linear = 3e-2, 30, True
+    warm_up_lr, head_lr_mult, is_linear = 3e-2, 30, True
 
     def forward(self, vectors: Tensor, mask: Tensor) -> Tensor:
         return self.out(masked_mean(vectors, mask))

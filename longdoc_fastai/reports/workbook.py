@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['summary_of', 'passages_table', 'check_fits_a_sheet', 'answer_sheets']
 
-# %% ../../nbs/reports/03_workbook.ipynb #93c7f478
+# %% ../../nbs/reports/03_workbook.ipynb #99730b3e
 import math
 import os
 import re
@@ -26,10 +26,10 @@ from ..corpus.ledger import COPIED, CheckedAnswer, in_random_order, text_id
 from ..io.formats import file_holding
 from ..io.writers import MOST_ROWS, Emphasized, Sheet, width_of
 from ..predict.answers import Answers
-from ..storage.answer_tables import FINGERPRINT, fingerprint, stamp_of, status_column
+from ..storage.answer_tables import FINGERPRINT, fingerprint, free_name, stamp_of, status_column
 from ..text.inputs import MOST_CHARS, as_text, is_missing, records_of
 
-# %% ../../nbs/reports/03_workbook.ipynb #8372a2e0
+# %% ../../nbs/reports/03_workbook.ipynb #dbbc6854
 def _keys(answers: Answers) -> list[str]:
     return [as_text(name) if isinstance(item, Path) else text_id(item) for name, item in answers.items.items()]
 
@@ -43,16 +43,18 @@ def _with_checked(answers: Answers, checked: Sequence[CheckedAnswer]) -> pd.Data
     ]
     if n_left_out := len(by_cell.keys() - set(cells)):
         warnings.warn(
-            f"{n_left_out:,} checked answer(s) are to other documents or questions, and are not shown.", stacklevel=1
+            f"{n_left_out:,} checked answer(s) are to other questions, or to other or unread documents, and are not "
+            "shown.",
+            stacklevel=1,
         )
     own, spellers = list(map(by_cell.get, cells)), [speller(question.answers) for question in questions]
     is_own = np.array([one is not None for one in own], bool)
     given = (
-        spellers[place](one.answer) if one else guess
+        _shown_answer(spellers[place](one.answer), digits=15) if one else _shown_answer(guess, digits=6)
         for one, place, guess in zip(own, table.question, table.answer, strict=True)
     )
     return table.assign(
-        answer=with_cells(table.answer, map(_shown_answer, given)),
+        answer=with_cells(table.answer, given),
         confidence=table.confidence.where(~is_own),
         flag=table.flag.where(~is_own, None),
         status=np.select([is_own, table.flag.notna()], ["checked", "flagged"], "guess"),
@@ -60,10 +62,10 @@ def _with_checked(answers: Answers, checked: Sequence[CheckedAnswer]) -> pd.Data
     )
 
 
-def _shown_answer(answer: Any) -> Any:
+def _shown_answer(answer: Any, digits: int) -> Any:
     if isinstance(answer, list):
-        return str(list(map(_shown_answer, answer)))
-    return float(f"{answer:.6g}") if isinstance(answer, float) else None if answer is None else as_text(answer)
+        return str([_shown_answer(one, digits) for one in answer])
+    return float(f"{answer:.{digits}g}") if isinstance(answer, float) else None if answer is None else as_text(answer)
 
 
 def _with_names(table: pd.DataFrame, answers: Answers, documents: Any) -> pd.DataFrame:
@@ -78,10 +80,11 @@ def _summary(answers: Answers, table: pd.DataFrame) -> pd.DataFrame:
         pd.DataFrame(
             table[column].to_numpy(object).reshape(-1, len(names)), table.document.unique(), titles, dtype=object
         )
-        for column, titles in (("answer", names), ("status", list(map(status_column, names))))
+        for column, titles in (("answer", names), ("status", [status_column(name, names) for name in names]))
     )
     summary = pd.concat([part.reindex(documents) for part in parts], axis=1)
-    return _with_names(summary.assign(error=pd.Series(answers.errors, dtype=object)), answers, documents)
+    summary[free_name("error", names)] = pd.Series(answers.errors, dtype=object)
+    return _with_names(summary, answers, documents)
 
 
 def summary_of(answers: Answers, checked: Sequence[CheckedAnswer]) -> pd.DataFrame:
@@ -207,7 +210,7 @@ def passages_table(answers: Answers, order: Sequence[int] | None = None) -> pd.D
     columns = ["document", "label", "answer", "page", "passage", "p_evidence", "score", "start", "end", "from_ocr"]
     return table[[name for name in columns[:3] + ["probability"] * (order is None) + columns[3:] if name in table]]
 
-# %% ../../nbs/reports/03_workbook.ipynb #94d52d0a
+# %% ../../nbs/reports/03_workbook.ipynb #eb37c1d8
 def check_fits_a_sheet(items: pd.Series, target: Target) -> None:
     "Before any work."
     if (n_answers := len(items) * len(target.questions)) > MOST_ROWS:
@@ -248,8 +251,9 @@ def answer_sheets(answers: Answers, checked: Sequence[CheckedAnswer], out: Path)
     }
     if has_model := table.answer.notna().any():
         summary = _summary(answers, table)
+        names = [question.name for question in target.questions]
         statuses = {
-            one.name: [*summary[status_column(one.name)].where(summary.error.isna(), None)] for one in target.questions
+            name: [None if pd.isna(one) else one for one in summary[status_column(name, names)]] for name in names
         }
         sheets["Summary"] = Sheet(
             summary, styles=statuses, is_locked=True

@@ -4,14 +4,14 @@
 
 # %% auto #0
 __all__ = ['FINGERPRINT', 'fingerprint', 'quotes_in', 'is_ticked', 'checked_table_in', 'has_checked_columns', 'read_checked',
-           'stamp_of', 'current_answers', 'AnswerLog', 'status_column', 'holds_predictions', 'wide_sheet',
-           'checked_in_wide', 'check_output', 'check_page']
+           'stamp_of', 'latest_answers', 'current_answers', 'AnswerLog', 'status_column', 'free_name',
+           'holds_predictions', 'wide_sheet', 'checked_in_wide', 'check_output', 'check_page']
 
-# %% ../../nbs/storage/02_answer_tables.ipynb #739a980e
+# %% ../../nbs/storage/02_answer_tables.ipynb #79f7b2a7
 import csv
 import re
 import warnings
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -21,7 +21,7 @@ import numpy as np
 import pandas as pd
 from filelock import SoftFileLock
 
-from ..corpus.cells import as_flag, as_labels, loose_form, parsed
+from ..corpus.cells import as_flag, as_labels, loose_form, parsed, with_cells
 from ..corpus.kinds import Target, answers_cell, cell_text, questions_in
 from ..corpus.ledger import COPIED, CheckedAnswer, CheckedTable, text_id
 from ..errors import name_rows
@@ -38,7 +38,7 @@ from longdoc_fastai.text.inputs import (
     unescape_formulas,
 )
 
-# %% ../../nbs/storage/02_answer_tables.ipynb #bcbe4366
+# %% ../../nbs/storage/02_answer_tables.ipynb #a842d5c9
 FINGERPRINT = "fingerprint"
 
 
@@ -50,7 +50,7 @@ def fingerprint(document: Any, question: Any, answer: Any, passage: Any) -> str:
     "Of a row as it is written."
     # Saving it again may change a decimal mark, the last digits of a number, or a control character.
     answer = (f"{answer:.9g}" if isinstance(answer, float) else as_text(answer)).replace(",", ".")
-    letters = re.sub(r"_x[0-9A-F]{4}_|\W", "", as_text(passage))
+    letters = re.sub(r"_x[0-9A-Fa-f]{4}_|\W", "", as_text(passage).encode(errors="backslashreplace").decode())
     return f"f{_hash(f'{as_text(document)}|{as_text(question)}')}-{_hash(answer)}-{_hash(letters)}"
 
 
@@ -83,7 +83,7 @@ def _marks(row: Mapping[Any, Any], has_new_passage: bool) -> list[str]:
         raise ValueError(f"the mark is {given!r}, but there are {len(shown)} passage(s). Give a number, or a quotation")
     return [shown[number - 1] for number in numbers]
 
-# %% ../../nbs/storage/02_answer_tables.ipynb #5729a306
+# %% ../../nbs/storage/02_answer_tables.ipynb #983f6c85
 _OWN_COLUMNS = ["text_id", "wording", "answers", "absent", "column", "mark", "page", "passage", "flagged", "confidence"]
 _OWN_COLUMNS += ["checked", "caution", "error", "bytes", FINGERPRINT]
 _NEEDED = ["question", "answer"]
@@ -95,6 +95,9 @@ def _checked_answer(row: Mapping[Any, Any], first: Hashable, is_workbook: bool) 
     document, question = (as_text(row[name]) for name in (first, "question"))
     written = as_text(row.get(FINGERPRINT)).strip().split("-")
     now = fingerprint(document, question, row["answer"], row.get("passage")).split("-")
+    if written[1:2] != now[1:2] and re.fullmatch(r"-?(\d{10,}|0[.,]0000\d+)", digits := as_text(row["answer"])):
+        # We hashed it with an exponent, and the spreadsheet has spelt it out.
+        now = fingerprint(document, question, float(digits.replace(",", ".")), row.get("passage")).split("-")
     is_ours, tick = len(written) == len(now), as_text(row.get("checked")).strip()
     # A CSV file in a code page may have lost some letters of a passage.
     marks = _marks(row, has_new_passage=is_ours and is_workbook and written[2] != now[2])
@@ -128,7 +131,7 @@ def _checked_answer(row: Mapping[Any, Any], first: Hashable, is_workbook: bool) 
     )
     return found, is_checked
 
-# %% ../../nbs/storage/02_answer_tables.ipynb #aa42ceaa
+# %% ../../nbs/storage/02_answer_tables.ipynb #6eec9a5f
 def _other_sheet(table: Table, columns: list[str], name: str) -> list[dict[Hashable, Any]]:
     from longdoc_fastai.io.tables import read_rows
 
@@ -158,6 +161,14 @@ def checked_table_in(
         except ValueError as error:
             raise ValueError(f"In {name_rows([number])} of {where}, {error}.") from None
         asked[found.question] = {"wording": ""} | dict(row)
+        if is_checked and FINGERPRINT in row and (twin := answers.get(found.cell)) and twin.answer is not None:
+            if found.tick == COPIED or found.answer is None:  # a text may stand twice, and only one row be corrected
+                continue
+            if twin.tick != COPIED and loose_form(twin.answer) != loose_form(found.answer):
+                raise ValueError(
+                    f"In {name_rows([number])} of {where}, the answer differs from that to the same text in a row "
+                    "above. Make them agree."
+                )
         if is_checked:
             if (earlier := answers.pop(found.cell, None)) and earlier.answer is not None:
                 found = found._replace(is_beside_guess=earlier.is_beside_guess)
@@ -187,7 +198,7 @@ def read_checked(table: Table) -> CheckedTable | None:
         found = found._replace(asked=questions_in(listed))
     return found._replace(texts=_texts(own))
 
-# %% ../../nbs/storage/02_answer_tables.ipynb #752f113b
+# %% ../../nbs/storage/02_answer_tables.ipynb #2a9d7797
 def stamp_of(path: Path) -> str:
     "What tells a file from another of the same name. It starts with a letter, so that it stays a text."
     from longdoc_fastai.io.formats import checksum_of
@@ -201,6 +212,19 @@ def _is_replaced(path: Path, stamp: str) -> bool:
     if stamp.isdecimal():  # its size, which release 0.3.0 noted
         return path.is_file() and str(path.stat().st_size) != stamp
     return bool(stamp) and stamp_of(path) not in ("", stamp)
+
+
+def latest_answers(tables: Sequence[CheckedTable]) -> dict[tuple[str, str], CheckedAnswer]:
+    "By cell. A workbook has copies of earlier answers, and none of those may undo a correction that was made since."
+    answers: dict[tuple[str, str], CheckedAnswer] = {}
+    for one in (one for table in tables for one in table.answers if one.answer is not None):
+        if one.tick == COPIED and loose_form(answers.get(one.cell, one).answer) != loose_form(one.answer):
+            raise ValueError(
+                f"A later workbook has a copy of the answer to {one.question!r} for {one.document!r}, and an "
+                f"earlier table now says otherwise. In the later one, correct {one.answer!r}, or tick it with an x."
+            )
+        answers[one.cell] = one
+    return answers
 
 
 def current_answers(
@@ -294,12 +318,16 @@ class AnswerLog:
         cells += [answers_cell(question.answers), asked.absent, asked.list_column, one.text_id or one.stamp]
         self._append(csv_lines([cells]))
 
-# %% ../../nbs/storage/02_answer_tables.ipynb #77821d11
-def status_column(question: Any) -> str:
+# %% ../../nbs/storage/02_answer_tables.ipynb #e537047d
+def status_column(question: Any, taken: Collection[Any] = ()) -> str:
     "The column of a summary that says whose each answer is."
-    return f"{question}_status"
+    return free_name(f"{question}_status", taken)
 
-# %% ../../nbs/storage/02_answer_tables.ipynb #1bd9a121
+
+def free_name(name: str, taken: Collection[Any]) -> str:
+    return free_name(f"{name}_", taken) if name in taken else name
+
+# %% ../../nbs/storage/02_answer_tables.ipynb #e63c8bbc
 def holds_predictions(names: Iterable[Any], beside: str = "n_tokens") -> bool:
     "Whether a table with these column `names` is one that `longdoc predict` wrote, and still has that one."
     columns = list(map(str, names))
@@ -315,9 +343,10 @@ def wide_sheet(table: Table) -> pd.DataFrame | None:
         return None
     rows = dict(read_rows(replace(own, optional=[*table.names, *table.optional, "checked"])))
     df = pd.DataFrame(list(rows.values()), list(rows), dtype=object)
+    df.attrs["is_workbook"] = True
     return df if holds_predictions(df.columns) else None
 
-# %% ../../nbs/storage/02_answer_tables.ipynb #245455f7
+# %% ../../nbs/storage/02_answer_tables.ipynb #15e6a1c4
 def _as_set(cell: Any, delimiter: str) -> set[str]:
     return set(map(loose_form, as_labels(cell, delimiter)))
 
@@ -350,8 +379,8 @@ def _changed_flags(flags: np.ndarray, predicted: np.ndarray, probabilities: np.n
 def _changes(df: pd.DataFrame, column: Hashable, place: int, n_columns: int, delimiter: str | None) -> list[Any]:
     "For each row, the person's answer in `column`, or `None`."
     cells, labels = df[column], [name[2:] for name in map(str, df) if name.startswith("p_")]
-    if f"prediction_{column}" in df:
-        return _changed_classes(df, cells, df[f"prediction_{column}"], f"p_{column}_")
+    if f"prediction_{(question := str(column).removeprefix('prediction_'))}" in df:
+        return _changed_classes(df, cells, df[f"prediction_{question}"], f"p_{question}_")
     if not labels:  # numbers, of which several are joined by semicolons
         own = [as_text(cell).split(";") for cell in df.prediction]
         pairs = zip(cells, (row if n_columns == 1 else row[place] for row in own), strict=True)
@@ -378,7 +407,7 @@ def _changes(df: pd.DataFrame, column: Hashable, place: int, n_columns: int, del
         for own, row, has_it in zip(lists, edits, final, strict=True)
     ]
 
-# %% ../../nbs/storage/02_answer_tables.ipynb #1b9a68d0
+# %% ../../nbs/storage/02_answer_tables.ipynb #797ae237
 def checked_in_wide(
     df: pd.DataFrame,
     first_col: Hashable,  # Of the files' names or of the texts
@@ -388,10 +417,12 @@ def checked_in_wide(
     valid_col: Hashable | None = None,
 ) -> CheckedTable:
     "What a person has checked in a table of predictions."
-    df = df[df.error.map(is_missing)] if "error" in df else df
+    df = df.copy()
+    for name in [name for name in df if str(name).startswith("prediction")]:  # in a CSV file, `+` stands as `'+`
+        df[name] = with_cells(df[name], (unescape_formulas(one) if isinstance(one, str) else one for one in df[name]))
     first = df.columns[0] if are_files and first_col not in df else find_column(df, first_col, "text_col")
     ticks = df.get("checked", pd.Series("", df.index)).map(is_ticked) | ("n_chunks" not in df)
-    if valid_col in df:
+    if valid_col in df and df.attrs.get("is_workbook"):
         ticks |= df[valid_col].map(
             lambda cell: as_flag(cell) == 1 or loose_form(cell).startswith(("val", "dev", "test"))
         )

@@ -165,7 +165,7 @@ def unescape_formulas(text: str) -> str:
     "The text of which `escape_formulas` made `text`."
     return re.sub(r"(^|;)'(?=[\s\"]*[=+\-@]|[\t\r])", r"\1", text)
 
-# %% ../../nbs/text/04_inputs.ipynb #80d2914d
+# %% ../../nbs/text/04_inputs.ipynb #998807d9
 @dataclass(frozen=True)
 class Table:
     "How to read a file of rows."
@@ -180,6 +180,7 @@ class Table:
     sheet: str | None = None
     max_chars: int = MAX_CHARS
     keep_blank_rows: bool = False  # For predicting. In a table of one column, such a row is an empty text
+    may_be_cut: bool = True  # Whether to refuse a text of the length at which Excel cuts
     class_names: bool = True  # Whether a Parquet file's classes are read by name, if it has their names
     found: dict[str, Any] = field(default_factory=dict, compare=False)  # What reading has shown, such as the delimiter
 
