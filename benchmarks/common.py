@@ -16,7 +16,9 @@ MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 def read_set(folder: Path, name: str) -> pd.DataFrame:
     """A benchmark set, with the columns `text`, `label` (cuad: `labels`) and `split`."""
-    return pd.read_json(folder / f"{name}.jsonl.gz", lines=True)
+    df = pd.read_json(folder / f"{name}.jsonl.gz", lines=True)
+    labels = df.filter(["text", "label", "labels", "answers"]).map(str)
+    return df[~df.text.duplicated() | labels.duplicated()]  # contractnli and cuad each have a text with two answers
 
 
 def text_of(n_tokens: int) -> str:

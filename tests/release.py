@@ -1,7 +1,8 @@
 """Pins a release: run it with that release's code and its number, as in `python tests/release.py 0.2.0`.
 
 For each of its cases it writes an export, a `learn.save` file, a saved model and their answers into tests/saved.
-It adds a workbook, the widget's file, a checkpoint from each phase of `fine_tune`, and the pickle of a stock Learner.
+It adds an ONNX export, a workbook, the widget's file, a checkpoint from each phase of `fine_tune`,
+and the pickle of a stock Learner.
 """
 
 import json
@@ -137,6 +138,7 @@ def pin(folder):
         learn.save(str(folder / kind))
         learn.save_pretrained(folder / kind)
         expected[kind] = answers(learn) | {"review": learn.predict_df(TEXTS, review=0.2).to_dict("list")}
+    learn.export_onnx(folder / "onnx")
     with tempfile.NamedTemporaryFile(suffix=".csv") as table:
         make_df()[["text"]].to_csv(table.name)
         command = ["predict", str(folder / kind), table.name, "--out", str(folder / "answers.xlsx"), "--evidence"]

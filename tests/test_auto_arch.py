@@ -10,8 +10,8 @@ from test_cli import longdoc
 from transformers import AutoModel
 
 from longdoc_fastai import LongDocClassifier, load_longdoc, longdoc_learner
+from longdoc_fastai.cli import commands
 from longdoc_fastai.jobs import recipes as candidates
-from longdoc_fastai.jobs import training
 from longdoc_fastai.jobs.recipes import Candidate, choose_encoder
 from longdoc_fastai.learner import costs
 from longdoc_fastai.learner.costs import Costs, ScorerSpeeds, Speeds, Work
@@ -111,9 +111,10 @@ def test_a_killed_run_keeps_its_encoder(table, monkeypatch):
 
 def train_on_ranks(table):
     candidates.MULTILINGUAL, candidates.ENGLISH = table, table[:1]
-    training.train([Path("data.csv")], Path("model"), time_limit=3600, epochs=1, freeze_epochs=1, chunk_len=16, bs=32)
+    commands.train(Path("data.csv"), out=Path("model"), time_limit=3600, epochs=1, freeze_epochs=1, chunk_len=16, bs=32)
 
 
+@pytest.mark.slow
 def test_the_ranks_train_the_encoder_that_the_first_one_chose(table):
     DF.to_csv("data.csv", index=False)
     run_ranks(2, train_on_ranks, table)

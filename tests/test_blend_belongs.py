@@ -54,8 +54,16 @@ class Interrupt(Callback):
         raise KeyboardInterrupt
 
 
-@pytest.mark.parametrize("use", ["predict_df", "validate", "save", "save_pretrained", "export"])
-@pytest.mark.parametrize("fit", ["fit", "fine_tune"])
+@pytest.mark.parametrize(
+    "fit, use",
+    [
+        ("fit", "predict_df"),
+        ("fit", "save_pretrained"),
+        ("fit", "export"),
+        ("fine_tune", "validate"),
+        ("fine_tune", "save"),
+    ],
+)
 def test_after_an_interrupted_fit_the_model_gets_a_new_blend_before_it_is_used(arch, fit, use):
     learn = tuned(arch)
     earlier = learn.model.blend

@@ -110,6 +110,7 @@ CASES = {
 } | {pool: {"learner": {"pool": pool, "opt_func": SGD, "lr": 0.01}} for pool in HEADS}
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:max_chunks")
 @pytest.mark.parametrize("case", CASES)
 def test_options_on_two_ranks(arch, case):
@@ -202,6 +203,7 @@ def course(world, arch):
     return results | {"weights": weights(learn.model)}
 
 
+@pytest.mark.slow
 def test_the_course_workflow(arch):
     for world in "12":
         Path(world).mkdir()
@@ -303,7 +305,7 @@ class DropoutHead(torch.nn.Linear):
 
 
 def dropout_masks(arch, split_docs):
-    df = make_df(2, 0).assign(text=words(28))
+    df = make_df(2, 0).assign(text=[words(28), words(28, 1)])
     set_seed(0)
     learn = make_learner(arch, df, {"bs": 1}, dropout=True, pool=DropoutHead(32, 2))
     masks = []

@@ -437,6 +437,7 @@ for path in map(Path, sys.argv[1:]):
 """
 
 
+@pytest.mark.slow
 def test_a_file_that_inflates_is_refused_and_the_next_is_read():
     files = bombs()
     for name, write in files.items():

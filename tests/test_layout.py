@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 from graphlib import TopologicalSorter
+from importlib.util import resolve_name
 from pathlib import Path
 
 from helpers import TINY_BERT, make_df
@@ -46,8 +47,10 @@ def imports_of(module):
     """Ours, each with whether it is at the top of the file."""
     tree = ast.parse((ROOT / "longdoc_fastai" / f"{module.replace('.', '/')}.py").read_bytes())
     for node in ast.walk(tree):
-        if isinstance(node, ast.ImportFrom) and node.module.startswith("longdoc_fastai."):
-            yield node.module.removeprefix("longdoc_fastai."), node in tree.body
+        if isinstance(node, ast.ImportFrom) and node.module:
+            name = resolve_name("." * node.level + node.module, f"longdoc_fastai.{module}".rpartition(".")[0])
+            if name.startswith("longdoc_fastai."):
+                yield name.removeprefix("longdoc_fastai."), node in tree.body
 
 
 def run(*lines):

@@ -45,6 +45,7 @@ def killed_in(arch, method, epoch, name):
 @pytest.mark.parametrize(
     "world, method, epoch", [(0, "fit_one_cycle", 1), (0, "fine_tune", 2), (2, "fit_one_cycle", 1)]
 )
+@pytest.mark.slow
 def test_a_run_that_is_killed_in_a_later_epoch_resumes(arch, world, method, epoch):
     assert start_ranks(world, killed_in, arch, method, epoch, "run")[0].exit_code == -signal.SIGKILL
     resumed = start_ranks(world, killed_in, arch, method, None, "run")[0]

@@ -183,6 +183,7 @@ def train_under_a_cap(arch, headroom):
     return weights(learn.model), learn.token_budget
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces the cap")
 def test_a_real_failed_allocation_is_survived(tmp_path):
     arch = save_small_encoder(tmp_path, "bert", intermediate_size=8192)  # 1.5 GB of activations in one pass

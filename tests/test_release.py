@@ -17,10 +17,11 @@ from helpers import SAVED, make_df, make_dls, quiet
 from openpyxl import load_workbook
 from release import BLENDED, KINDS, LABELLED, QUESTIONS, TEXTS, Interrupt, answers, checkpointed_run, learner_of
 
-from longdoc_fastai import Labeller, load_longdoc
+from longdoc_fastai import Labeller, Predictor, load_longdoc
 from longdoc_fastai.storage import pickles
 
-RELEASE, SECOND, THIRD = (SAVED / f"release-0.{number}.0" for number in (1, 2, 3))
+RELEASE, SECOND, THIRD, FOURTH = (SAVED / f"release-0.{number}.0" for number in (1, 2, 3, 4))
+since_third = pytest.mark.parametrize("release", [THIRD, FOURTH], ids=lambda folder: folder.name)
 EXPECTED = json.loads((RELEASE / "expected.json").read_text())
 for case in EXPECTED["answers"].values():  # the third text was empty, which gets no answer now
     case |= {name: case[name][:2] for name in ("texts", "outputs")}
@@ -28,7 +29,7 @@ for case in EXPECTED["answers"].values():  # the third text was empty, which get
 LOOSELY = {"atol": 1e-5, "check_dtype": False}
 
 
-@pytest.fixture(params=[SECOND, THIRD], ids=lambda folder: folder.name)
+@pytest.fixture(params=[SECOND, THIRD, FOURTH], ids=lambda folder: folder.name)
 def blended(request):
     """The folder of a release whose models have a blend."""
     return request.param
@@ -86,14 +87,15 @@ def test_a_workbook_is_still_a_table_of_labels():
     assert load_longdoc(SECOND / "blended-questions").evaluate("checked.xlsx").summary.accuracy == 1
 
 
-def test_the_checked_answers_of_a_workbook_with_a_row_for_each_are_still_labels():
-    book = load_workbook(THIRD / "answers.xlsx")
+@since_third
+def test_the_checked_answers_of_a_workbook_with_a_row_for_each_are_still_labels(release):
+    book = load_workbook(release / "answers.xlsx")
     header, *rows = book["Answers"].rows
     columns = [cell.value for cell in header]
     for row in rows:
         row[columns.index("checked")].value = "x"
     book.save("checked.xlsx")
-    assert load_longdoc(THIRD / "blended-questions").evaluate("checked.xlsx").summary.accuracy == 1
+    assert load_longdoc(release / "blended-questions").evaluate("checked.xlsx").summary.accuracy == 1
 
 
 @pytest.mark.pickles
@@ -134,24 +136,27 @@ def pinned_other(folder, name):
     return json.loads((folder / "expected-others.json").read_text())[name]
 
 
+@since_third
 @pytest.mark.parametrize("phase, n_left", [("warm-up", 6), ("second-phase", 2)])
-def test_a_checkpoint_of_fine_tune_resumes(phase, n_left):
+def test_a_checkpoint_of_fine_tune_resumes(release, phase, n_left):
     counter = Interrupt()
-    found = checkpointed_run(THIRD, Path(shutil.copy(THIRD / f"{phase}.ckpt", ".")).absolute(), counter)
+    found = checkpointed_run(release, Path(shutil.copy(release / f"{phase}.ckpt", ".")).absolute(), counter)
     assert counter.n_run == n_left
     if phase == "second-phase":  # a warm-up may start again
-        torch.testing.assert_close(found, pinned_other(THIRD, "checkpoints"), atol=1e-3, rtol=0)
+        torch.testing.assert_close(found, pinned_other(release, "checkpoints"), atol=1e-3, rtol=0)
 
 
+@since_third
 @pytest.mark.pickles
-def test_a_stock_learner_around_the_block_answers_as_it_did():
-    learn = load_learner(THIRD / "stock-learner.export")
+def test_a_stock_learner_around_the_block_answers_as_it_did(release):
+    learn = load_learner(release / "stock-learner.export")
     found = [learn.predict(text)[2].tolist() for text in TEXTS]
-    torch.testing.assert_close(found, pinned_other(THIRD, "stock-learner"), atol=1e-5, rtol=0)
+    torch.testing.assert_close(found, pinned_other(release, "stock-learner"), atol=1e-5, rtol=0)
 
 
-def test_the_widget_goes_on_from_its_earlier_file():
-    labeller = Labeller(LABELLED, QUESTIONS, shutil.copy(THIRD / "widget.csv", "."), arch=THIRD / "encoder")
+@since_third
+def test_the_widget_goes_on_from_its_earlier_file(release):
+    labeller = Labeller(LABELLED, QUESTIONS, shutil.copy(release / "widget.csv", "."), arch=release / "encoder")
     assert (labeller.widget.document["name"], labeller.widget.question["name"]) == ("note", "green")
     labeller.handle({"step": labeller.widget.question["step"], "action": "answer", "answer": 0, "marks": []})
     rows = labeller.dataloaders().train_ds.items.sort_index()
@@ -168,3 +173,11 @@ def test_pickled_loaders_read_labels_as_they_did():
         assert [[y.tolist() for _, y in dl.dataset] for dl in (dls.valid, again)] == [expected] * 2
     corpus = stored["cases"]["questions"][0].corpus
     assert corpus.target.absent == "none" and any(corpus.train.marks)
+
+
+def test_an_onnx_export_answers_as_its_learner_did():
+    found, expected = (
+        Predictor(FOURTH / "onnx").predict_df(TEXTS, review=0.2),
+        pinned_answers(FOURTH, "blended-questions"),
+    )
+    pd.testing.assert_frame_equal(found, pd.DataFrame(expected["review"]), atol=1e-4, check_dtype=False)

@@ -96,6 +96,7 @@ def fine_tune(arch, place=None, action=None, resume=True, extras=False):
         (2, (True, 0, True, 2), terminate, 15, True),
     ],
 )
+@pytest.mark.slow
 def test_a_stopped_run_ends_as_an_unbroken_one(arch, world, place, action, n_left, extras):
     unbroken = run_ranks(world, fine_tune, arch, None, None, False, extras)
     stopped = start_ranks(world, fine_tune, arch, place, action, True, extras)

@@ -76,6 +76,7 @@ def mean_on_ranks(arch, split_docs):
     return mean.total
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("split_docs", [False, True])
 def test_the_mean_is_exact_on_two_ranks(arch, split_docs):
     learn = peaked_learner(arch)

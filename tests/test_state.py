@@ -63,7 +63,7 @@ def test_fastais_metrics_and_report_use_the_threshold(arch, capsys):
         list(learn.final_record[-3:]) == pytest.approx([*expected, (given == targets).mean()])
         and len(set(expected)) == 2
     )
-    assert list(learn.recoreddr.metric_names[3:5]) == ["f1_score"] * 2
+    assert list(learn.recorder.metric_names[3:5]) == ["f1_score"] * 2
     interpretation = ClassificationInterpretation.from_learner(learn)
     interpretation.print_classification_report()
     assert (
@@ -93,7 +93,7 @@ def test_fine_tune_keeps_the_first_phase_if_that_was_best(arch, freeze_epochs):
 
     watch = Callback(after_step=spoil)
     learn.fine_tune(2, 1e-3, freeze_epochs, cbs=[saver := SaveModelCallback(), watch])
-    assert min(row[1] for row in learn.recoreddr.values[:2]) > 5
+    assert min(row[1] for row in learn.recorder.values[:2]) > 5
     assert learn.validate()[0] == pytest.approx(saver.best) and saver.best < 1 and saver.reset_on_fit
 
 

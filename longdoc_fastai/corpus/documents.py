@@ -46,7 +46,7 @@ from ..text.inputs import find_column, how_read, is_missing, plain_name
 if TYPE_CHECKING:  # it needs Arrow, which an install without PyTorch lacks
     from longdoc_fastai.text.token_cache import Documents
 
-# %% ../../nbs/corpus/04_documents.ipynb #0a13687d
+# %% ../../nbs/corpus/04_documents.ipynb #8e15f08a
 def sample_rows(n_rows: int, most: int) -> np.ndarray:
     "At `most` so many of the rows, and always the same."
     return np.sort(np.random.default_rng(0).permutation(n_rows)[:most])
@@ -61,7 +61,8 @@ def check_one_answer(keys: np.ndarray, targets: np.ndarray, names: Sequence[Any]
     if len(rows) and len(rows := rows[(known.transform("max") > known.transform("min")).any(axis=1)]):
         raise ValueError(
             f"Some rows have the same text and different labels: {name_rows([names[row] for row in rows])}. Give each "
-            "document one row. For several labels, put them in one cell, and name their label_delim (--label-delim)."
+            "document one row, as drop_duplicates does. For several labels, put them in one cell, and name their "
+            "label_delim (--label-delim)."
         )
 
 

@@ -42,7 +42,7 @@ from longdoc_fastai.scoring.features import (
 )
 from ..text.chunks import PAD
 
-# %% ../../nbs/scoring/04_blend.ipynb #7f230a60
+# %% ../../nbs/scoring/04_blend.ipynb #8a7a69d8
 if TYPE_CHECKING:
     from longdoc_fastai.scoring.likelihood import Likelihood
 
@@ -88,7 +88,7 @@ class Scorer(ABC):
         "This scorer without the rare wording that an earlier release has kept, if something is left."
         return self
 
-# %% ../../nbs/scoring/04_blend.ipynb #2f54a7cf
+# %% ../../nbs/scoring/04_blend.ipynb #dc7d4d88
 if TYPE_CHECKING:
     from longdoc_fastai.scoring.likelihood import Likelihood
 
@@ -193,7 +193,7 @@ class WordScorer(Scorer):
         whole = _whole_without_each(rows, counts, self.places, self.whole)
         return np.stack([_soft_maximum_without_each(chunks), whole], axis=1)
 
-# %% ../../nbs/scoring/04_blend.ipynb #8a7a69d8
+# %% ../../nbs/scoring/04_blend.ipynb #2cacf5ec
 if TYPE_CHECKING:
     from longdoc_fastai.scoring.likelihood import Likelihood
 
