@@ -78,7 +78,7 @@ def moving_in_place(device):
 
 def learner_on(device, arch, kind="single", df=None, data=None, moves=True, **options):
     columns, target = TARGETS[kind]
-    df = make_df(longest=40).assign(**columns) if df is None else df
+    df = make_df(longest=40).assign(**columns).drop_duplicates("text") if df is None else df
     learn = make_learner(arch, df, target | {"device": torch.device(device)} | (data or {}), **options)
     if moves:  # a user leaves that to the first fit, which has made its optimizer by then
         learn.model.to(device)

@@ -17,7 +17,7 @@ from helpers import SAVED, make_df, make_dls, quiet
 from openpyxl import load_workbook
 from release import BLENDED, KINDS, LABELLED, QUESTIONS, TEXTS, Interrupt, answers, checkpointed_run, learner_of
 
-from longdoc_fastai import Labeller, Predictor, load_longdoc
+from longdoc_fastai import ChunkedTextDataLoaders, Labeller, Predictor, load_longdoc
 from longdoc_fastai.storage import pickles
 
 RELEASE, SECOND, THIRD, FOURTH = (SAVED / f"release-0.{number}.0" for number in (1, 2, 3, 4))
@@ -95,7 +95,11 @@ def test_the_checked_answers_of_a_workbook_with_a_row_for_each_are_still_labels(
     for row in rows:
         row[columns.index("checked")].value = "x"
     book.save("checked.xlsx")
-    assert load_longdoc(release / "blended-questions").evaluate("checked.xlsx").summary.accuracy == 1
+    rows = ChunkedTextDataLoaders.from_csv("checked.xlsx", arch=release / "encoder", valid_pct=0).train_ds.items
+    given = load_longdoc(release / "blended-questions").predict_df(rows.text)
+    assert len(rows) == 18 and all(
+        rows[name].tolist() == given[f"prediction_{name}"].tolist() for name in ("label", "law")
+    )
 
 
 @pytest.mark.pickles

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LongDocClassifier']
 
-# %% ../../nbs/apps/00_estimator.ipynb #85802784
+# %% ../../nbs/apps/00_estimator.ipynb #7f6f104c
 import io
 import warnings
 from collections import deque
@@ -37,8 +37,8 @@ from ..learner.core import LongDocLearner
 from ..learner.factory import longdoc_learner
 from ..learner.time_budget import Budget
 from ..model.encoders import DEFAULT_ARCH
+from ..predict.pipeline import documents_in
 from ..running import say
-from ..text.inputs import documents_in
 
 # %% ../../nbs/apps/00_estimator.ipynb #67390378
 class LongDocClassifier(ClassifierMixin, BaseEstimator):

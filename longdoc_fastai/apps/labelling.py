@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['Cell', 'OpenDocument', 'DocumentsToLabel', 'AnswerBook', 'cells_to_review', 'Progress']
 
-# %% ../../nbs/apps/02_labelling.ipynb #457f9f3e
+# %% ../../nbs/apps/02_labelling.ipynb #1899dffd
 import warnings
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
@@ -30,9 +30,10 @@ from longdoc_fastai.corpus.ledger import (
 from ..data.sources import as_tables, read_ledger
 from ..errors import MAX_CHARS, did_you_mean
 from ..predict.answers import SentenceCounts
+from ..predict.pipeline import document_names, documents_in
 from ..storage.answer_tables import AnswerLog, current_answers, read_checked, stamp_of
 from ..text.chunks import Sections, sections_of, text_key
-from ..text.inputs import Table, as_text, document_names, documents_in, is_folder_or_archive, is_list
+from ..text.inputs import Table, as_text, is_folder_or_archive, is_list
 
 # %% ../../nbs/apps/02_labelling.ipynb #11df796d
 class OpenDocument:

@@ -6,7 +6,7 @@
 __all__ = ['IGNORED', 'block_of', 'loaders_for', 'loaders_like', 'DataRecipe', 'ChunkedTextDataLoaders', 'count_masked', 'masked',
            'shifted', 'guesses_next_token', 'LMChunkDL', 'labelled_rows']
 
-# %% ../../nbs/data/03_loaders.ipynb #49248bdc
+# %% ../../nbs/data/03_loaders.ipynb #a904678b
 import csv
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
@@ -65,15 +65,9 @@ from longdoc_fastai.data.block import (
 from .sources import as_tables, read_ledger, source_name
 from ..errors import MAX_CHARS, check_options
 from ..model.encoders import DEFAULT_ARCH, EncoderChunker, is_decoder, is_encoder_half, load_config
+from ..predict.pipeline import documents_in
 from ..text.chunks import CHUNKING, PAD, Document, as_keys, text_key
-from longdoc_fastai.text.inputs import (
-    FORM_OPTIONS,
-    OwnGetter,
-    as_frame,
-    check_training_texts,
-    documents_in,
-    is_document_folder,
-)
+from ..text.inputs import FORM_OPTIONS, OwnGetter, as_frame, check_training_texts, is_document_folder
 from ..text.token_cache import tokenize_texts
 from ..text.tokens import is_saved_model
 

@@ -6,7 +6,7 @@
 __all__ = ['T', 'Answer', 'checked_answers_in', 'in_batches', 'stream_documents', 'item_key', 'KeptAnswers', 'keeping_answers',
            'Team', 'joined_team', 'raise_faults', 'predict', 'start']
 
-# %% ../../nbs/jobs/02_predicting.ipynb #f752d9de
+# %% ../../nbs/jobs/02_predicting.ipynb #a260e12e
 import json
 import math
 import os
@@ -35,7 +35,7 @@ from ..io.formats import checksum_of
 from ..io.tables import column_in, is_table, read_documents
 from ..io.writers import write_csv, write_workbook, writer_for
 from ..predict.answers import Answers, first_passages, score_texts
-from ..predict.pipeline import DocumentPipeline
+from ..predict.pipeline import DocumentPipeline, documents_in
 from ..predict.predictor import BasePredictor, Predictor, scorers_if_enough
 from ..predict.review import Review
 from ..reports.workbook import answer_sheets, check_fits_a_sheet, passages_table, summary_of
@@ -48,7 +48,6 @@ from longdoc_fastai.text.inputs import (
     Table,
     as_index,
     check_source_options,
-    documents_in,
     is_document_folder,
     joined_series,
     table_options_in,

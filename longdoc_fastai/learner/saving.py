@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['text_transform_from', 'label_reader_from', 'loader_from', 'classifier_from', 'adapter_from', 'form_of', 'ModelToSave']
 
-# %% ../../nbs/learner/08_saving.ipynb #ddb50497
+# %% ../../nbs/learner/08_saving.ipynb #b5b87e83
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,6 +37,7 @@ from ..model.classifier import ChunkedClassifier
 from ..model.encoders import Adapter, EncoderChunker, dense_layers
 from ..model.heads import CHUNK_POOLS, HEADS, Rescaled, unscaled
 from ..model.memory import Recovery
+from ..predict.pipeline import documents_in, texts_of
 from ..scoring.blend import Blend
 from longdoc_fastai.storage.folder import (
     ModelConfig,
@@ -51,7 +52,6 @@ from longdoc_fastai.storage.folder import (
 )
 from ..storage.record import ValidationRecord
 from ..text.chunks import Document
-from ..text.inputs import documents_in, texts_of
 from ..text.tokens import DocumentTokenizer, Prompt, without_folder
 from ..text.web_pages import CLEANERS
 

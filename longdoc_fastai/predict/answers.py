@@ -6,7 +6,7 @@
 __all__ = ['Found', 'T', 'UNSURE', 'UNFAMILIAR', 'readable', 'facts_of', 'score_texts', 'Answers', 'counts_of_questions',
            'SentenceCounts', 'find_passages', 'first_passages']
 
-# %% ../../nbs/predict/03_answers.ipynb #252c2fe2
+# %% ../../nbs/predict/03_answers.ipynb #9874b003
 import re
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -22,7 +22,7 @@ from scipy.sparse import csr_array, vstack
 from ..corpus.kinds import Target, read_questions, search_words
 from ..errors import MAX_CHARS, check_count, listed
 from .passages import Reading, passage_at, untaken
-from .pipeline import DocumentPipeline
+from .pipeline import DocumentPipeline, document_names, documents_in, texts_of
 from .review import Review
 from ..running import with_progress
 from longdoc_fastai.scoring.features import (
@@ -39,7 +39,7 @@ from longdoc_fastai.scoring.features import (
 )
 from ..storage.record import ValidationRecord
 from ..text.chunks import Chunker, Document, Sections, sections_of, sentences_around
-from ..text.inputs import Unread, document_names, documents_in, ocr_pages_of, texts_of
+from ..text.inputs import Unread, ocr_pages_of
 
 # %% ../../nbs/predict/03_answers.ipynb #edbd7303
 #: A document's `outputs`, `decoded`, `n_tokens`, `n_chunks`, `familiarity`, `ocr_pages` and `passages`.

@@ -4,23 +4,33 @@
 
 # %% auto #0
 __all__ = ['Scored', 'D', 'Convert', 'Backend', 'CutText', 'batches_of', 'DocumentPipeline', 'ScorersBackend', 'are_decided',
-           'with_shortcut', 'choose_margin', 'Shortcut', 'FastPipeline']
+           'with_shortcut', 'choose_margin', 'Shortcut', 'FastPipeline', 'documents_in', 'texts_of', 'document_names']
 
-# %% ../../nbs/predict/00_pipeline.ipynb #048df8bc
-from collections.abc import Callable, Iterable, Iterator, Sequence
+# %% ../../nbs/predict/00_pipeline.ipynb #413bab1e
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Protocol, Self, TypeVar
+from pathlib import Path
+from typing import Any, Protocol, Self, TypeVar
 
 import numpy as np
 import pandas as pd
 
 from ..corpus.kinds import Target
-from ..errors import name_rows
+from ..errors import MAX_CHARS, name_rows
 from ..scoring.blend import Blend
 from ..storage.record import ScoredRows, ValidationRecord
-from ..text.chunks import PAD, Chunker, Document, Sections, report_dropped
-from ..text.inputs import Unread, how_read, is_unread, unread_error
+from ..text.chunks import PAD, Chunker, Document, Sections, check_texts, report_dropped
+from longdoc_fastai.text.inputs import (
+    OwnGetter,
+    Unread,
+    check_not_cut_by_excel,
+    find_column,
+    how_read,
+    is_folder_or_archive,
+    is_unread,
+    unread_error,
+)
 
 # %% ../../nbs/predict/00_pipeline.ipynb #70dfa961
 class Backend(Protocol):
@@ -269,3 +279,75 @@ class FastPipeline(DocumentPipeline):
             for place, one in zip(places, super().with_vectors([documents[place] for place in places]), strict=True):
                 found[place] = one
         return found
+
+# %% ../../nbs/predict/00_pipeline.ipynb #03ca72c5
+def _as_series(texts: Any) -> pd.Series | pd.DataFrame:
+    from longdoc_fastai.io.documents import files_in
+
+    if is_folder_or_archive(texts):
+        files = files_in(texts)
+        return pd.Series(
+            [texts / file for file in files], pd.Index([file.as_posix() for file in files], dtype=object), object
+        )
+    if hasattr(texts, "to_pandas"):
+        texts = texts.to_pandas()
+    if isinstance(texts, pd.Series | pd.DataFrame):
+        return texts
+    if isinstance(texts, str | bytes | Sections) or not isinstance(texts, Iterable):
+        texts = [texts]
+    if isinstance(texts, Mapping):
+        is_table = any(pd.api.types.is_list_like(value) for value in texts.values())
+        return pd.DataFrame(dict(texts), dtype=object) if is_table else pd.Series(dict(texts), dtype=object)
+    if isinstance(texts, np.ndarray) and texts.ndim != 1:
+        return pd.DataFrame(texts) if texts.ndim else _as_series(texts.item())
+    texts = list(texts)
+    if texts and all(isinstance(record, Mapping) for record in texts):
+        return pd.DataFrame(texts, dtype=object)
+    return pd.Series(texts, dtype=object)
+
+
+def documents_in(
+    source: Any,
+    text_col: Hashable | None = None,  # Of a table; by default its only one, or else `trained_on`
+    trained_on: Hashable = "text",
+    max_chars: int = MAX_CHARS,
+    getter: OwnGetter | None = None,
+    may_be_cut: bool = True,
+) -> pd.Series:
+    "The texts or paths in `source`, under their names. Files are not read yet."
+    items: Any = _as_series(source)
+    is_table, index = isinstance(items, pd.DataFrame), items.index
+    if (
+        is_table
+        and text_col is None
+        and getter
+        and getter.takes in (pd.Series, dict)
+        and set(getter.columns) <= set(items)
+    ):
+        items = items.to_dict("records") if getter.takes is dict else map(items.iloc.__getitem__, range(len(items)))
+    elif is_table:
+        fallback = items.columns[0] if items.shape[1] == 1 else trained_on
+        items = items[find_column(items, fallback if text_col is None else text_col, "text_col")]
+    if getter:
+        items = pd.Series([getter(item) for item in items], index, object)
+    if is_table and may_be_cut:
+        check_not_cut_by_excel(items)
+    check_texts(("" if isinstance(item, Path) else item for item in items), index.tolist(), max_chars)
+    return items
+
+
+def texts_of(items: pd.Series, **options: Any) -> Iterator[str | Sections | Exception]:
+    "The text of each of `items`, or for a bad file its error. `options` are those of `read_document`."
+    from longdoc_fastai.io.documents import read_each
+
+    from_files = read_each([item for item in items if isinstance(item, Path)], **options)
+    return (next(from_files) if isinstance(item, Path) else item for item in items)
+
+
+def document_names(items: pd.Series) -> list[Any]:
+    "The index of `items`. Where that only counts, a file goes by its name."
+    paths = [item for item in items if isinstance(item, Path)]
+    if not paths or not isinstance(items.index, pd.RangeIndex):
+        return items.index.tolist()
+    are_unique = len({path.name for path in paths}) == len(set(paths))
+    return [(one.name if are_unique else one.as_posix()) if isinstance(one, Path) else i for i, one in items.items()]

@@ -6,7 +6,7 @@
 __all__ = ['ENCODER_GRAPH', 'HEAD_GRAPH', 'TOKENIZER_FILE', 'onnx_runtime', 'OnnxBackend', 'scorers_if_enough',
            'exported_pipeline', 'BasePredictor', 'Predictor']
 
-# %% ../../nbs/predict/04_predictor.ipynb #a6cadb30
+# %% ../../nbs/predict/04_predictor.ipynb #a5a59a1f
 import os
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Mapping
@@ -20,13 +20,20 @@ import pandas as pd
 
 from ..errors import check_count, import_extra
 from .answers import Answers, score_texts
-from .pipeline import DocumentPipeline, FastPipeline, ScorersBackend, Shortcut
+from longdoc_fastai.predict.pipeline import (
+    DocumentPipeline,
+    FastPipeline,
+    ScorersBackend,
+    Shortcut,
+    documents_in,
+    texts_of,
+)
 from .review import Review, check_review
 from ..running import check_time, with_progress
 from ..storage.folder import OnnxConfig, StoredModel, find_model, open_export
 from ..storage.record import ValidationRecord
 from ..text.chunks import PAD, Chunker, Sections
-from ..text.inputs import OwnGetter, documents_in, texts_of
+from ..text.inputs import OwnGetter
 from ..text.tokens import ExportedTokenizer
 
 # %% ../../nbs/predict/04_predictor.ipynb #be676dab

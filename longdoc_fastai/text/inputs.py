@@ -7,8 +7,8 @@ __all__ = ['MOST_CHARS', 'FORM_OPTIONS', 'ITEM_TYPES', 'is_missing', 'is_list', 
            'joined_series', 'as_text', 'find_column', 'with_class_names', 'dataset_frame', 'as_frame', 'plain_name',
            'fills_a_cell', 'cut_by_excel', 'check_not_cut_by_excel', 'is_error_value', 'unescape_formulas', 'Table',
            'is_archive', 'is_folder_or_archive', 'is_saved_dataset', 'is_document_folder', 'ScannedText',
-           'ocr_pages_of', 'table_options_in', 'check_source_options', 'OwnGetter', 'documents_in', 'texts_of',
-           'document_names', 'how_read', 'Unread', 'is_unread', 'check_training_texts', 'unread_error', 'check_read']
+           'ocr_pages_of', 'table_options_in', 'check_source_options', 'OwnGetter', 'how_read', 'Unread', 'is_unread',
+           'check_training_texts', 'unread_error', 'check_read']
 
 # %% ../../nbs/text/04_inputs.ipynb #ac319bc5
 import csv
@@ -27,7 +27,7 @@ import pandas as pd
 from fastcore.foundation import L
 
 from ..errors import MAX_CHARS, check_count, did_you_mean, name_rows
-from .chunks import READ_THE_FILES, Chunker, Document, Sections, check_texts
+from .chunks import READ_THE_FILES, Chunker, Document, Sections
 from .tokens import DocumentTokenizer
 
 # %% ../../nbs/text/04_inputs.ipynb #5556e7fa
@@ -258,32 +258,7 @@ def check_source_options(source: Any, options: Mapping[str, Any]) -> None:
                 f"{name} is for documents in files. Say where they are, with --folder, or folder= in Python."
             )
 
-# %% ../../nbs/text/04_inputs.ipynb #394a357e
-def _as_series(texts: Any) -> pd.Series | pd.DataFrame:
-    from longdoc_fastai.io.documents import files_in
-
-    if is_folder_or_archive(texts):
-        files = files_in(texts)
-        return pd.Series(
-            [texts / file for file in files], pd.Index([file.as_posix() for file in files], dtype=object), object
-        )
-    if hasattr(texts, "to_pandas"):
-        texts = texts.to_pandas()
-    if isinstance(texts, pd.Series | pd.DataFrame):
-        return texts
-    if isinstance(texts, str | bytes | Sections) or not isinstance(texts, Iterable):
-        texts = [texts]
-    if isinstance(texts, Mapping):
-        is_table = any(pd.api.types.is_list_like(value) for value in texts.values())
-        return pd.DataFrame(dict(texts), dtype=object) if is_table else pd.Series(dict(texts), dtype=object)
-    if isinstance(texts, np.ndarray) and texts.ndim != 1:
-        return pd.DataFrame(texts) if texts.ndim else _as_series(texts.item())
-    texts = list(texts)
-    if texts and all(isinstance(record, Mapping) for record in texts):
-        return pd.DataFrame(texts, dtype=object)
-    return pd.Series(texts, dtype=object)
-
-
+# %% ../../nbs/text/04_inputs.ipynb #f48fd3cc
 #: What a `get_x` may take, by the name under which a saved model notes it.
 ITEM_TYPES: dict[str, type] = {"text": str, "row": pd.Series, "record": dict, "path": Path, "item": object}
 
@@ -299,53 +274,6 @@ class OwnGetter(NamedTuple):
     def __call__(self, item: Any) -> Any:
         applies = not isinstance(item, str | Sections) if self.takes is object else isinstance(item, self.takes)
         return self.function(item) if applies or self.takes_any else item
-
-
-def documents_in(
-    source: Any,
-    text_col: Hashable | None = None,  # Of a table; by default its only one, or else `trained_on`
-    trained_on: Hashable = "text",
-    max_chars: int = MAX_CHARS,
-    getter: OwnGetter | None = None,
-    may_be_cut: bool = True,
-) -> pd.Series:
-    "The texts or paths in `source`, under their names. Files are not read yet."
-    items: Any = _as_series(source)
-    is_table, index = isinstance(items, pd.DataFrame), items.index
-    if (
-        is_table
-        and text_col is None
-        and getter
-        and getter.takes in (pd.Series, dict)
-        and set(getter.columns) <= set(items)
-    ):
-        items = items.to_dict("records") if getter.takes is dict else map(items.iloc.__getitem__, range(len(items)))
-    elif is_table:
-        fallback = items.columns[0] if items.shape[1] == 1 else trained_on
-        items = items[find_column(items, fallback if text_col is None else text_col, "text_col")]
-    if getter:
-        items = pd.Series([getter(item) for item in items], index, object)
-    if is_table and may_be_cut:
-        check_not_cut_by_excel(items)
-    check_texts(("" if isinstance(item, Path) else item for item in items), index.tolist(), max_chars)
-    return items
-
-
-def texts_of(items: pd.Series, **options: Any) -> Iterator[str | Sections | Exception]:
-    "The text of each of `items`, or for a bad file its error. `options` are those of `read_document`."
-    from longdoc_fastai.io.documents import read_each
-
-    from_files = read_each([item for item in items if isinstance(item, Path)], **options)
-    return (next(from_files) if isinstance(item, Path) else item for item in items)
-
-
-def document_names(items: pd.Series) -> list[Any]:
-    "The index of `items`. Where that only counts, a file goes by its name."
-    paths = [item for item in items if isinstance(item, Path)]
-    if not paths or not isinstance(items.index, pd.RangeIndex):
-        return items.index.tolist()
-    are_unique = len({path.name for path in paths}) == len(set(paths))
-    return [(one.name if are_unique else one.as_posix()) if isinstance(one, Path) else i for i, one in items.items()]
 
 # %% ../../nbs/text/04_inputs.ipynb #cec4cc28
 _SUFFIXES = "txt|text|md|html?|xml|json|pdf|docx?|rtf|odt|eml|msg|tiff?|png|jpe?g|xlsx?|csv|pptx?"
