@@ -66,6 +66,7 @@ def test_the_parts_import_one_way_and_nothing_has_a_cycle():
         for other, is_at_top in imported.items():
             own, theirs = (name.split(".")[0] for name in (module, other))
             is_when_asked = not is_at_top and (theirs == "io" or (own, theirs) == ("learner", "reports"))
+            is_when_asked |= not is_at_top and module == "storage.pickles"  # it builds today's objects
             assert PARTS.index(theirs) <= PARTS.index(own) or is_when_asked, (module, other)
             assert other != "storage.pickles", module
 
