@@ -105,6 +105,16 @@ def test_the_readmes_example_trains_without_the_readers(arch):
     assert re.search(r"\('(red|green)', tensor", answer)
 
 
+def test_loaders_for_a_dataframe_import_no_reader(arch):
+    lines = ["import pandas as pd", "from longdoc_fastai import ChunkedTextDataLoaders"]
+    lines += ["df = pd.DataFrame({'text': ['red', 'green'], 'label': [0, 1]})"]
+    lines += [
+        f"ChunkedTextDataLoaders.from_df(df, arch={arch!r}, valid_pct=0)",
+        "print('longdoc_fastai.io' in sys.modules)",
+    ]
+    assert run(*lines)[-1] == "False"
+
+
 def test_each_part_says_its_job_and_is_on_the_map():
     guide = (ROOT / "CONTRIBUTING.md").read_text(encoding="utf-8")
     for notebook in NOTEBOOKS:

@@ -146,7 +146,7 @@ def loaders_like(dls: DataLoaders, corpus: Corpus) -> DataLoaders:
     token_cache = text_input(dls.train_ds)[0].token_cache
     return loaders_for(corpus, token_cache=token_cache, path=dls.path, bs=dls.train.bs, device=dls.device)
 
-# %% ../../nbs/data/03_loaders.ipynb #b054b1bd
+# %% ../../nbs/data/03_loaders.ipynb #c928a766
 _OF_LABELS = ("kind", "vocab", "label_delim", "absent", "questions", "evidence_col", "new_labels")
 
 
@@ -218,11 +218,11 @@ class DataRecipe:
 
     def ledger(self, source: Any, train: str = "train", valid: str = "valid") -> Ledger:
         "Of a table, a list of them, or a folder with one for each label. A folder may decide the split."
-        from longdoc_fastai.io.documents import read_folder
-
         self.source = source_name(source)
         if not is_document_folder(source):
             return read_ledger(source, self.where, self.labels)
+        from longdoc_fastai.io.documents import read_folder
+
         where, split, vocab = self.where, self.split, self.labels.vocab if self.labels.kind is None else None
         reading = {
             "needs_labels": bool(self.labels.label_cols),

@@ -225,7 +225,7 @@ def _sum_of(tables: Sequence[Any], where: SourceSpec, spec: LabelSpec, find: "Fi
     }
     return replace(ledger, table=table.assign(**sides))
 
-# %% ../../nbs/data/02_sources.ipynb #46552baf
+# %% ../../nbs/data/02_sources.ipynb #801161ec
 def _cells_of(table: pd.DataFrame | CheckedTable, column: Hashable) -> list[Any]:
     if isinstance(table, CheckedTable):
         return [one.answer for one in table.answers if one.question == as_text(column)]
@@ -233,9 +233,9 @@ def _cells_of(table: pd.DataFrame | CheckedTable, column: Hashable) -> list[Any]
 
 
 def _with_texts(table: pd.DataFrame, where: SourceSpec, find: "FileFinder | None", is_sum: bool) -> pd.DataFrame:
-    from longdoc_fastai.io.documents import read_named
-
     if find:
+        from longdoc_fastai.io.documents import read_named
+
         names = table[find_column(table, where.file_col, "file_col")].astype(object).map(as_text)
         found = read_named(
             names, find, not is_sum, where.skip_bad, max_chars=where.max_chars, allow_scans=where.allow_scans
@@ -253,8 +253,6 @@ def _with_texts(table: pd.DataFrame, where: SourceSpec, find: "FileFinder | None
 
 def read_ledger(source: Any, where: SourceSpec, spec: LabelSpec, is_a_round: bool = False) -> Ledger:
     "The labels that a person has given or checked in a table or a list of them. A round may lack some columns."
-    from longdoc_fastai.io.documents import FileFinder
-
     check_count("max_chars", where.max_chars, least=1)
     sources = [
         Table(one, [], max_chars=where.max_chars, may_be_cut=False, **where.form) if isinstance(one, Path) else one
@@ -279,7 +277,11 @@ def read_ledger(source: Any, where: SourceSpec, spec: LabelSpec, is_a_round: boo
     spec = replace(spec, numbers=numbers, is_from_file=bool(files) or is_sum)
     spec = spec.with_kind([[cell for table in tables for cell in _cells_of(table, name)] for name in spec.label_cols])
 
-    find = None if where.folder is None else FileFinder(Path(where.folder).expanduser())
+    find = None
+    if where.folder is not None:
+        from longdoc_fastai.io.documents import FileFinder
+
+        find = FileFinder(Path(where.folder).expanduser())
     ledger = _sum_of(tables, where, spec, find) if is_sum else Ledger.of(tables[0], spec)
     if not len(ledger.table):
         raise ValueError("There are no training rows: the table is empty. Check how it was read or filtered.")

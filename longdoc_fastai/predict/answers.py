@@ -6,7 +6,7 @@
 __all__ = ['Found', 'T', 'UNSURE', 'UNFAMILIAR', 'readable', 'facts_of', 'score_texts', 'Answers', 'counts_of_questions',
            'SentenceCounts', 'find_passages', 'first_passages']
 
-# %% ../../nbs/predict/03_answers.ipynb #9874b003
+# %% ../../nbs/predict/03_answers.ipynb #dd7621fd
 import re
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -20,6 +20,7 @@ import pandas as pd
 from scipy.sparse import csr_array, vstack
 
 from ..corpus.kinds import Target, read_questions, search_words
+from ..corpus.ledger import text_id
 from ..errors import MAX_CHARS, check_count, listed
 from .passages import Reading, passage_at, untaken
 from .pipeline import DocumentPipeline, document_names, documents_in, texts_of
@@ -39,7 +40,7 @@ from longdoc_fastai.scoring.features import (
 )
 from ..storage.record import ValidationRecord
 from ..text.chunks import Chunker, Document, Sections, sections_of, sentences_around
-from ..text.inputs import Unread, ocr_pages_of
+from ..text.inputs import Unread, as_text, ocr_pages_of
 
 # %% ../../nbs/predict/03_answers.ipynb #edbd7303
 #: A document's `outputs`, `decoded`, `n_tokens`, `n_chunks`, `familiarity`, `ocr_pages` and `passages`.
@@ -90,7 +91,7 @@ def score_texts(
             )
     return found
 
-# %% ../../nbs/predict/03_answers.ipynb #cb0e84c2
+# %% ../../nbs/predict/03_answers.ipynb #0e50b9e0
 UNSURE, UNFAMILIAR = "unsure", "unfamiliar wording"
 _PASSAGE_COLUMNS = ["document", "label", "answer", "probability", "page", "start", "end", "passage", "score"]
 _PASSAGE_COLUMNS += ["p_evidence", "section", "from_ocr"]
@@ -168,6 +169,11 @@ class Answers:
             for place, one in self._answered.items()
             for passage in one["passages"]
         ]
+
+    @cached_property
+    def keys(self) -> list[str]:
+        "By which a person's answers name each document: its file's name, or the id of its text."
+        return [as_text(name) if isinstance(item, Path) else text_id(item) for name, item in self.items.items()]
 
     @property
     def errors(self) -> list[str | None]:

@@ -22,21 +22,17 @@ from xlsxwriter.utility import xl_col_to_name
 
 from ..corpus.cells import speller, with_cells
 from ..corpus.kinds import Question, Target, search_words
-from ..corpus.ledger import COPIED, CheckedAnswer, in_random_order, text_id
+from ..corpus.ledger import COPIED, CheckedAnswer, in_random_order
 from ..io.formats import file_holding
 from ..io.writers import MOST_ROWS, Emphasized, Sheet, width_of
 from ..predict.answers import Answers
 from ..storage.answer_tables import FINGERPRINT, fingerprint, free_name, stamp_of, status_column
 from ..text.inputs import MOST_CHARS, as_text, is_missing, records_of
 
-# %% ../../nbs/reports/03_workbook.ipynb #dbbc6854
-def _keys(answers: Answers) -> list[str]:
-    return [as_text(name) if isinstance(item, Path) else text_id(item) for name, item in answers.items.items()]
-
-
+# %% ../../nbs/reports/03_workbook.ipynb #17f70510
 def _with_checked(answers: Answers, checked: Sequence[CheckedAnswer]) -> pd.DataFrame:
     "`answers.table`, with a person's answer where there is one. `status` says whose it is."
-    table, keys, questions = answers.table, _keys(answers), answers.target.questions
+    table, keys, questions = answers.table, answers.keys, answers.target.questions
     by_cell = {one.cell: one for one in checked}
     cells = [
         (keys[document], questions[place].name) for document, place in zip(table.document, table.question, strict=True)
@@ -91,9 +87,9 @@ def summary_of(answers: Answers, checked: Sequence[CheckedAnswer]) -> pd.DataFra
     "A row for each document, and for each question its answer and its status: checked, flagged or guess."
     return _summary(answers, _with_checked(answers, checked))
 
-# %% ../../nbs/reports/03_workbook.ipynb #689ab3cd
+# %% ../../nbs/reports/03_workbook.ipynb #989fa864
 def _in_order(answers: Answers, table: pd.DataFrame) -> list[int]:
-    keys, still_open = _keys(answers), table[table.status != "checked"]
+    keys, still_open = answers.keys, table[table.status != "checked"]
     doubts = still_open.assign(is_sure=still_open.flag.isna()).groupby("document")[["is_sure", "confidence"]].min()
     places = {key: place for place, key in enumerate(in_random_order(keys[document] for document in doubts.index))}
     ranks = {document: 3.0 * places[keys[document]] for document in doubts.index}
@@ -102,7 +98,7 @@ def _in_order(answers: Answers, table: pd.DataFrame) -> list[int]:
     errors = answers.errors
     return sorted(range(len(keys)), key=lambda document: -1 if errors[document] else ranks.get(document, math.inf))
 
-# %% ../../nbs/reports/03_workbook.ipynb #8e1ba622
+# %% ../../nbs/reports/03_workbook.ipynb #f5b6b658
 _PART = 2000  # characters, which fit a row
 
 
@@ -111,7 +107,7 @@ def _texts_sheet(answers: Answers, order: list[int]) -> tuple[Sheet, dict[str, s
     rows: list[tuple[Any, int, str, str]] = []
     links, errors = {}, answers.errors
     for document, (name, item) in zip(order, answers.items.iloc[order].items(), strict=True):
-        if isinstance(item, str) and not errors[document] and (key := text_id(item)) not in links:
+        if isinstance(item, str) and not errors[document] and (key := answers.keys[document]) not in links:
             links[key] = f"internal:Texts!A{len(rows) + 2}"
             rows += [
                 (name, 1 + start // _PART, item[start : start + _PART], key) for start in range(0, len(item), _PART)
@@ -148,7 +144,7 @@ def _questions_sheet(asked: Target) -> tuple[Sheet, str]:
     own_row = f"Questions!${first}$1,MATCH($B2,Questions!$A:$A,0)-1,0,1"
     return Sheet(table), f"=OFFSET({own_row},COUNTA(OFFSET({own_row},{table.shape[1]})))"
 
-# %% ../../nbs/reports/03_workbook.ipynb #9670dc8f
+# %% ../../nbs/reports/03_workbook.ipynb #469b4b0f
 def _passage_cells(passages: Sequence[Mapping[str, Any]], question: Question) -> dict[str, Any]:
     texts = [" ".join(one["passage"].split()) for one in passages]
     text = "\n\n".join(f"[{number}] {one}" for number, one in enumerate(texts, 1)) if len(texts) > 1 else "".join(texts)
@@ -181,7 +177,7 @@ _WIDTHS |= {"confidence": 13, "flagged": 12, "caution": 24, "error": 50, "text_i
 
 
 def _answer_rows(answers: Answers, table: pd.DataFrame, order: list[int]) -> Iterator[dict[str, Any]]:
-    passages, by_document, errors, keys = defaultdict(list), defaultdict(list), answers.errors, _keys(answers)
+    passages, by_document, errors, keys = defaultdict(list), defaultdict(list), answers.errors, answers.keys
     for passage in answers.passages:
         passages[passage["document"], passage["question"]].append(passage)
     for row in records_of(table):
@@ -210,7 +206,7 @@ def passages_table(answers: Answers, order: Sequence[int] | None = None) -> pd.D
     columns = ["document", "label", "answer", "page", "passage", "p_evidence", "score", "start", "end", "from_ocr"]
     return table[[name for name in columns[:3] + ["probability"] * (order is None) + columns[3:] if name in table]]
 
-# %% ../../nbs/reports/03_workbook.ipynb #eb37c1d8
+# %% ../../nbs/reports/03_workbook.ipynb #d53d8811
 def check_fits_a_sheet(items: pd.Series, target: Target) -> None:
     "Before any work."
     if (n_answers := len(items) * len(target.questions)) > MOST_ROWS:
@@ -221,7 +217,7 @@ def check_fits_a_sheet(items: pd.Series, target: Target) -> None:
 
 def answer_sheets(answers: Answers, checked: Sequence[CheckedAnswer], out: Path) -> dict[str, Sheet]:
     "The sheets of the workbook `out`. What a person has `checked` stands in place of the guess."
-    table, target, items, keys = _with_checked(answers, checked), answers.target, answers.items, _keys(answers)
+    table, target, items, keys = _with_checked(answers, checked), answers.target, answers.items, answers.keys
     order, are_numbers = _in_order(answers, table), not target.labels
     (texts, text_links), (questions, choices) = _texts_sheet(answers, order), _questions_sheet(target)
     rows = pd.DataFrame(_answer_rows(answers, table, order), columns=["document", *_WIDTHS], dtype=object)
