@@ -10,6 +10,7 @@ import sys
 import time
 import tracemalloc
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
@@ -267,3 +268,18 @@ def test_the_help_of_train_begins_with_what_most_people_need():
     first = next(section for section in sections if "\n  --" in section)
     assert re.findall(r"^  (--\S+)", first, re.MULTILINE) == ["--out", "--folder", "--time-limit"]
     assert set(re.findall(r"--\w+", sections[-1])) == {"--overwrite", "--out", "--debug", "--help"}
+
+
+def test_a_run_with_a_checkpoint_of_version_2_keeps_its_split_and_its_best_epoch(arch):
+    make_df(30, 0).drop(columns="is_valid").to_csv("data.csv")
+    arguments = ["train", "data.csv", "--arch", arch, "--epochs", 1, "--freeze-epochs", 1, "--keep-last", "--out"]
+    with patch("longdoc_fastai.jobs.training.TrainingRun.clean_up"):
+        longdoc(*arguments, "out", "--seed", 0, "--valid-pct", 0.2)
+        expected = weights(load_longdoc("out").model)
+        assert "differs in" in longdoc(*arguments, "out", fails=True).stderr
+        torch.save(torch.load("out/resume.ckpt") | {"checkpoint_version": 2}, "out/resume.ckpt")
+        assert "RandomSplitter" in longdoc(*arguments, "out", "--seed", 1, fails=True).stderr
+        Path("out/resume-best.pth").write_text("weights")
+        assert "had ended" in longdoc(*arguments, "out").stderr
+    assert torch.equal(weights(load_longdoc("out").model), expected)
+    assert Path("out/.longdoc-resume-best.pth").read_text() == "weights"

@@ -26,8 +26,8 @@ from test_cli import longdoc
 from longdoc_fastai import ChunkedTextDataLoaders, load_learner, load_longdoc, read_document, strip_html
 from longdoc_fastai.io.documents import read_each
 from longdoc_fastai.io.tables import read_table
+from longdoc_fastai.storage.folder import CLEANERS
 from longdoc_fastai.text.inputs import Table
-from longdoc_fastai.text.web_pages import CLEANERS
 
 SAMPLES = Path(__file__).with_name("samples")
 LEASE = [

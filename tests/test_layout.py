@@ -71,6 +71,12 @@ def test_the_parts_import_one_way_and_nothing_has_a_cycle():
             assert other != "storage.pickles", module
 
 
+def test_only_storage_knows_of_earlier_releases():
+    pattern = r"(?i)(earlier|first) release|release \d|(format|version) [1-4]\b|(format|checkpoint)_version\"\]"
+    knowing = {module_of(one).split(".")[0] for one in NOTEBOOKS if re.search(pattern, code_of(one))}
+    assert knowing == {"storage"}
+
+
 def test_a_notebook_is_named_as_its_module():
     assert all(re.search(r"default_exp ([\w.]+)", code_of(one))[1] == module_of(one) for one in NOTEBOOKS)
 
@@ -105,11 +111,12 @@ def test_the_readmes_example_trains_without_the_readers(arch):
     assert re.search(r"\('(red|green)', tensor", answer)
 
 
-def test_loaders_for_a_dataframe_import_no_reader(arch):
-    lines = ["import pandas as pd", "from longdoc_fastai import ChunkedTextDataLoaders"]
+def test_training_on_a_dataframe_and_predicting_it_import_no_reader(arch):
+    lines = ["import pandas as pd", "from longdoc_fastai import ChunkedTextDataLoaders, longdoc_learner"]
     lines += ["df = pd.DataFrame({'text': ['red', 'green'], 'label': [0, 1]})"]
     lines += [
-        f"ChunkedTextDataLoaders.from_df(df, arch={arch!r}, valid_pct=0)",
+        f"learn = longdoc_learner(ChunkedTextDataLoaders.from_df(df, arch={arch!r}, valid_pct=0))",
+        "learn.fit(1), learn.predict('red'), learn.predict_df(df)",
         "print('longdoc_fastai.io' in sys.modules)",
     ]
     assert run(*lines)[-1] == "False"

@@ -191,3 +191,24 @@ def test_the_checkpoints_of_earlier_releases_resume(folder):
     counter = StopAt(None, None)
     assert stored_run(counter) == pytest.approx(json.loads((folder / "expected.json").read_text()), abs=1e-4)
     assert counter.n_run == 5
+
+
+def test_a_checkpoint_of_version_3_keeps_the_rate_that_went_by_its_batches(arch):
+    def run(*callbacks):
+        learn = make_learner(arch, make_df(30), {"bs": 1}, words=False, token_budget=1024)
+        learn.fine_tune(1, keep_better=False, cbs=[GradientAccumulation(2), *callbacks])
+        return weights(learn.model)
+
+    def interrupt(learn):
+        raise KeyboardInterrupt
+
+    with patch("longdoc_fastai.LongDocLearner.count_steps", return_value=30):
+        expected = run()
+        with pytest.raises(KeyboardInterrupt):
+            run(ResumeCallback(every_batches=4), StopAt((False, 0, True, 9), interrupt))
+    with pytest.raises(ValueError, match="schedule of lr"):
+        run(ResumeCallback())
+    checkpoint = torch.load("models/resume.ckpt")
+    checkpoint["training"]["first_phase"] = None
+    torch.save(checkpoint | {"checkpoint_version": 3}, "models/resume.ckpt")
+    torch.testing.assert_close(run(ResumeCallback()), expected)

@@ -167,3 +167,17 @@ def test_each_guess_counts_once_however_many_workbooks_show_it(first_round, arch
     tables = ["answers.xlsx", "second.xlsx", "third.xlsx"]
     said = longdoc("train", *tables, "--folder", "in", "--out", "model", "--arch", arch, *SMALL).stderr
     assert re.findall(r"(\d+)[^.]*the model's own", said.replace("36", "")) == [str(48 * 3)]
+
+
+def test_the_summary_has_a_persons_answer_to_a_document_that_the_model_cannot_read(arch):
+    write_documents(12)
+    Path("in/000.txt").write_text("Страна большая и красивая. " * 9)
+    trained(arch, "questions").save_pretrained("model")
+    longdoc("start", "in", "--questions", "questions.json")
+    edit("answers.xlsx", lambda row: (row["file"], row["question"]) == ("000.txt", "label") and {"answer": "red"})
+    for out in ("last.csv", "last.xlsx"):
+        longdoc("predict", "model", "in", "--out", out, "--labels", "answers.xlsx", fails=True)
+    for table in (pd.read_csv("last.csv"), pd.read_excel("last.xlsx", "Summary")):
+        first = table.iloc[0].dropna()
+        assert first.drop("error").to_dict() == {"file": "000.txt", "label": "red", "label_status": "checked"}
+        assert set(table.label_status[1:]) == {"guess"}

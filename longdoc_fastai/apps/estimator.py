@@ -40,7 +40,7 @@ from ..model.encoders import DEFAULT_ARCH
 from ..predict.pipeline import documents_in
 from ..running import say
 
-# %% ../../nbs/apps/00_estimator.ipynb #67390378
+# %% ../../nbs/apps/00_estimator.ipynb #4e08fdb2
 class LongDocClassifier(ClassifierMixin, BaseEstimator):
     "Fine-tunes an encoder on texts or paths `X`. `y` has a class for each, or a row of 0 and 1."
 
@@ -166,4 +166,4 @@ class LongDocClassifier(ClassifierMixin, BaseEstimator):
                 state = state | {
                     "learner_": load_learner(io.BytesIO(state["learner_"]), cpu=not torch.cuda.is_available())
                 }
-        super().__setstate__({"time_limit": None} | state)
+        super().__setstate__(state)

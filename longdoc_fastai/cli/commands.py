@@ -83,7 +83,7 @@ def recipe_for(source: Path | list[Path], **options: Any) -> Recipe:
             raise
     return Recipe(source, **arguments, new_labels=True)
 
-# %% ../../nbs/cli/00_commands.ipynb #e09984f2
+# %% ../../nbs/cli/00_commands.ipynb #6b361132
 def train(source: Path | list[Path], **options: Any) -> None:
     train_model(partial(recipe_for, source), **options)
 
@@ -92,7 +92,7 @@ def plan(source: Path | list[Path], **options: Any) -> Plan:
     "What training on `source` will cost."
     recipe = recipe_for(source, **options)
     if recipe.candidates:
-        adopt_choice(recipe, Budget.of_job(None, None, True, MOST_EPOCHS), out=None)
+        adopt_choice(recipe, Budget.of_job(None, None, True, MOST_EPOCHS))
     return recipe.learner(recipe.dls).plan()
 
 # %% ../../nbs/cli/00_commands.ipynb #4bf0128e

@@ -42,11 +42,11 @@ from ..running import say
 from ..text.chunks import Chunker, as_keys, short_keys, text_key
 from ..text.inputs import find_column, how_read, is_missing, plain_name
 
-# %% ../../nbs/corpus/04_documents.ipynb #5821fa6c
+# %% ../../nbs/corpus/04_documents.ipynb #ad0b5051
 if TYPE_CHECKING:  # it needs Arrow, which an install without PyTorch lacks
-    from longdoc_fastai.text.token_cache import Documents
+    from longdoc_fastai.text.token_cache import TokenizedDocuments
 
-# %% ../../nbs/corpus/04_documents.ipynb #8e15f08a
+# %% ../../nbs/corpus/04_documents.ipynb #b6814ce6
 def sample_rows(n_rows: int, most: int) -> np.ndarray:
     "At `most` so many of the rows, and always the same."
     return np.sort(np.random.default_rng(0).permutation(n_rows)[:most])
@@ -70,7 +70,7 @@ def check_one_answer(keys: np.ndarray, targets: np.ndarray, names: Sequence[Any]
 class LabelledDocuments:
     "Tokenized documents, with what is known of each."
 
-    documents: "Documents"
+    documents: "TokenizedDocuments"
     table: pd.DataFrame  # The user's own rows, under their names
     targets: np.ndarray  # `[documents, answers]`, as the model gets them
     sketches: np.ndarray  # `[documents, bands]`, by which near copies are found
@@ -82,7 +82,7 @@ class LabelledDocuments:
         cls,
         chunker: Chunker,
         texts: Iterable[Any],
-        documents: "Documents",
+        documents: "TokenizedDocuments",
         targets: np.ndarray,
         table: pd.DataFrame | None = None,
     ) -> "LabelledDocuments":

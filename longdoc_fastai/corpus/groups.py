@@ -275,7 +275,7 @@ class KnownAnswers(NamedTuple):
     def with_keys(self, keys: np.ndarray) -> "KnownAnswers":
         return KnownAnswers(np.union1d(self.lowest_keys, keys)[:2000], len(keys) + self.n_missing(keys))
 
-# %% ../../nbs/corpus/03_groups.ipynb #5eca4dba
+# %% ../../nbs/corpus/03_groups.ipynb #e806179b
 def _digest(keys: np.ndarray) -> str:
     return blake2b(np.sort(keys).tobytes(), digest_size=16).hexdigest()
 
@@ -294,7 +294,7 @@ class History:
     split: dict[str, Any] | None = None
     training_keys: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
     validation_keys: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
-    training_sketches: np.ndarray | None = None  # For each of `training_keys`; earlier releases kept none
+    training_sketches: np.ndarray | None = None  # For each of `training_keys`, if they are known
     answers: KnownAnswers | None = None  # Those that its scorers have learnt
     has_untrained_encoder: bool = False  # Whether it is sure that only the head and the scorers have learnt from them
 

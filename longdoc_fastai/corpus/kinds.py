@@ -25,7 +25,7 @@ from .cells import as_classes, as_flag, as_labels, loose_form, speller
 from ..errors import opening
 from ..text.inputs import Table, as_text, is_list, is_missing, plain_name, unescape_formulas
 
-# %% ../../nbs/corpus/01_kinds.ipynb #d762ac0b
+# %% ../../nbs/corpus/01_kinds.ipynb #04ae019c
 KINDS: dict[str, type["Target"]] = {}
 YES, NO, A_NUMBER = "yes", "no", "(a number)"
 
@@ -176,9 +176,13 @@ class Target:
         "The answer for each document, from the `outputs` after activation, and from what the loss `decoded` of them."
         return outputs[:, 0] if outputs.shape[1] == 1 else outputs.tolist()
 
+    @property
+    def probability_columns(self) -> list[str]:
+        return [f"p_{label}" for label in self.labels]
+
     def table(self, outputs: np.ndarray, decoded: np.ndarray) -> dict[str, Any]:
         "The columns of `predict_df`."
-        probabilities = {f"p_{label}": outputs[:, i] for i, label in enumerate(self.labels)}
+        probabilities = dict(zip(self.probability_columns, outputs.T, strict=False))
         return {"prediction": self.answers(outputs, decoded)} | probabilities
 
     def review_columns(self, confidences: np.ndarray, flags: np.ndarray) -> dict[str, Any]:
@@ -259,7 +263,7 @@ class Target:
             "label_delim": self.label_delim,
         } | changed
 
-# %% ../../nbs/corpus/01_kinds.ipynb #e6a76a4d
+# %% ../../nbs/corpus/01_kinds.ipynb #ad20d882
 def _for_json(label: Any) -> Any:
     return label if isinstance(label, str | int | float | None) else str(label)
 
@@ -272,11 +276,9 @@ def plain_words(name: Any) -> str:
 
 def saved_target(settings: Mapping[str, Any]) -> Target:
     "The target whose `saved` gave `settings`."
-    labels, columns = settings["labels"] or [], settings["columns"] or ["label"]
-    newer = {name: settings[name] for name in ("absent", "choices", "descriptions") if name in settings}
-    newer["with_noes"] = tuple(settings.get("with_noes", ()))
-    kind = Target if settings["kind"] is None else KINDS[settings["kind"]]
-    return kind(settings["n_out"], labels, settings["add_na"], columns, settings["label_delim"], **newer)
+    facts = {one.name: settings[one.name] for one in fields(Target) if settings.get(one.name) is not None}
+    facts |= {"columns": settings["columns"] or ["label"], "with_noes": tuple(facts.get("with_noes", ()))}
+    return KINDS[settings["kind"]](**facts) if settings["kind"] else Target(**facts)
 
 # %% ../../nbs/corpus/01_kinds.ipynb #c3be495c
 class _Classes(Target):

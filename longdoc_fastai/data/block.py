@@ -7,7 +7,7 @@ __all__ = ['chunk_draw', 'LOADER_CALLBACKS', 'TensorChunks', 'collate_documents'
            'ReadColumns', 'inputs_of', 'row_names', 'columns_of', 'ChunkText', 'text_input', 'chunker_of',
            'documents_of', 'loader_options', 'ChunkedDL', 'ChunkedTextBlock']
 
-# %% ../../nbs/data/00_block.ipynb #793b0f22
+# %% ../../nbs/data/00_block.ipynb #53c1a8f1
 import random
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
@@ -36,7 +36,7 @@ from ..model.devices import forget_original, select_rank_gpu, send
 from ..model.encoders import DEFAULT_ARCH, EncoderChunker
 from ..text.chunks import PAD, Sections, as_keys, check_texts, checked_texts, pad_documents, text_key
 from ..text.inputs import check_read, check_training_texts, how_read, plain_value, records_of
-from ..text.token_cache import Documents, TokenStore, cache_folder, tokenize_texts
+from ..text.token_cache import TokenizedDocuments, TokenStore, cache_folder, tokenize_texts
 
 # %% ../../nbs/data/00_block.ipynb #31bd3696
 class TensorChunks(TensorBase):
@@ -204,7 +204,7 @@ def columns_of(rows: TfmdLists) -> list[Any]:
     "The columns of a table that `rows` reads, if its getter says so."
     return list(map(plain_value, getattr(rows.tfms, "cols", [])))
 
-# %% ../../nbs/data/00_block.ipynb #bfa4ff89
+# %% ../../nbs/data/00_block.ipynb #1e6f85d3
 #: What `keep="random"` draws from. A loader sets it for each item, so that the draw is the same in any process.
 chunk_draw: ContextVar[str | None] = ContextVar("chunk_draw", default=None)
 
@@ -215,7 +215,10 @@ class ChunkText(Transform):
     input_types = (str, Sections)
 
     def __init__(
-        self, chunker: EncoderChunker, token_cache: bool | str | Path = False, documents: Documents | None = None
+        self,
+        chunker: EncoderChunker,
+        token_cache: bool | str | Path = False,
+        documents: TokenizedDocuments | None = None,
     ) -> None:
         super().__init__()
         cache_folder(token_cache)  # only to check it: an export may be opened on another machine
@@ -240,7 +243,7 @@ class ChunkText(Transform):
         self._setup_documents = documents = self._tokenize(items)
         check_training_texts(self.chunker, self._readings(items, documents), row_names(items))
 
-    def remember(self, documents: Documents) -> None:
+    def remember(self, documents: TokenizedDocuments) -> None:
         "Look texts up among `documents` too, for as long as somebody holds them."
         self._known.add(documents.store)
 
@@ -249,27 +252,27 @@ class ChunkText(Transform):
         column = "".join(f" of column {name!r}" for name in columns_of(rows)[:1])
         return checked_texts(inputs_of(self, rows), row_names(rows), self.chunker.max_chars, column)
 
-    def tokenize(self, rows: TfmdLists, has_labels: bool = True) -> Documents:
+    def tokenize(self, rows: TfmdLists, has_labels: bool = True) -> TokenizedDocuments:
         "The documents of `rows`, which stay known for as long as the caller keeps them."
         documents = self._tokenize(rows)
         if not (has_labels and self._is_set_up(documents)):
             check_read(self.chunker, self._readings(rows, documents), row_names(rows), has_labels)
         return documents
 
-    def _is_set_up(self, documents: Documents | None) -> bool:
+    def _is_set_up(self, documents: TokenizedDocuments | None) -> bool:
         return documents is not None and documents.store is getattr(self._setup_documents, "store", None)
 
-    def _find(self, keys: np.ndarray) -> Documents | None:
+    def _find(self, keys: np.ndarray) -> TokenizedDocuments | None:
         stores = sorted(self._known, key=lambda store: store is not getattr(self._setup_documents, "store", None))
         return next((found for store in stores if (found := store.find(keys)) is not None), None)
 
-    def _find_rows(self, rows: TfmdLists) -> Documents | None:
+    def _find_rows(self, rows: TfmdLists) -> TokenizedDocuments | None:
         return self._find(as_keys(map(text_key, self.texts(rows))))
 
-    def _readings(self, rows: TfmdLists, documents: Documents) -> list[str]:
+    def _readings(self, rows: TfmdLists, documents: TokenizedDocuments) -> list[str]:
         return list(map(partial(how_read, self.chunker), documents, map(self.chunker.cleaned, self.texts(rows))))
 
-    def _tokenize(self, rows: TfmdLists) -> Documents:
+    def _tokenize(self, rows: TfmdLists) -> TokenizedDocuments:
         if (documents := self._find_rows(rows)) is None:
             self.remember(documents := tokenize_texts(self.chunker, partial(self.texts, rows), self.token_cache))
         return documents
@@ -294,7 +297,7 @@ class ChunkText(Transform):
         decoded.n_tokens, decoded.n_chunks = len(ids), len(rows)
         return decoded
 
-# %% ../../nbs/data/00_block.ipynb #d164cfb5
+# %% ../../nbs/data/00_block.ipynb #989db375
 def text_input(dataset: Any) -> tuple[ChunkText, TfmdLists]:
     "The `ChunkText` transform of `dataset`, and the rows that it reads."
     rows = getattr(dataset, "tls", [dataset])[0]
@@ -309,14 +312,14 @@ def chunker_of(dl: Any) -> EncoderChunker:
     return text_input(dl.dataset)[0].chunker
 
 
-def documents_of(dl: DataLoader) -> Documents:
+def documents_of(dl: DataLoader) -> TokenizedDocuments:
     "The tokenized documents of `dl`, in the order of its data set."
     if isinstance(dl, ChunkedDL):
         return dl.documents
     transform, rows = text_input(dl.dataset)
     return transform.tokenize(rows)
 
-# %% ../../nbs/data/00_block.ipynb #7075288d
+# %% ../../nbs/data/00_block.ipynb #136e5ebd
 LOADER_CALLBACKS = ["wif", "before_iter", "after_item", "before_batch", "after_batch", "after_iter", "create_batches"]
 LOADER_CALLBACKS += ["create_item", "create_batch", "retain", "get_idxs", "sample", "shuffle_fn", "do_batch"]
 
@@ -339,7 +342,7 @@ class ChunkedDL(TfmdDL):
         dataset: Any,
         bs: int = 8,  # Documents in a batch, on each rank
         num_workers: int = 0,  # Laying out ready tokens is too little work to pay for a process
-        documents: Documents | None = None,  # The tokens of `dataset`, if another loader has them
+        documents: TokenizedDocuments | None = None,  # The tokens of `dataset`, if another loader has them
         **kwargs: Any,
     ) -> None:
         # `Interpretation` passes `process` and `tta` passes `shuffled`, to any loader.

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['source_name', 'as_tables', 'check_no_guesses', 'read_ledger']
 
-# %% ../../nbs/data/02_sources.ipynb #3f592cb2
+# %% ../../nbs/data/02_sources.ipynb #539a39be
 import warnings
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import replace
@@ -36,8 +36,8 @@ from longdoc_fastai.storage.answer_tables import (
     holds_predictions,
     latest_answers,
     read_checked,
+    read_users_table,
     status_column,
-    wide_sheet,
 )
 from ..text.chunks import check_texts
 from longdoc_fastai.text.inputs import (
@@ -80,7 +80,7 @@ def as_tables(source: Any) -> list[Any]:
         for one in tables
     ]
 
-# %% ../../nbs/data/02_sources.ipynb #1f580b8a
+# %% ../../nbs/data/02_sources.ipynb #ddb8c666
 def _checked_in(source: pd.DataFrame | Table | CheckedTable) -> CheckedTable | None:
     if not isinstance(source, pd.DataFrame):
         return read_checked(source) if isinstance(source, Table) else source
@@ -90,8 +90,6 @@ def _checked_in(source: pd.DataFrame | Table | CheckedTable) -> CheckedTable | N
 
 
 def _read_own(file: Table, where: SourceSpec, spec: LabelSpec, is_a_round: bool) -> pd.DataFrame:
-    from longdoc_fastai.io.tables import read_table
-
     optional = ["id", spec.evidence_col, where.valid_col, where.group_col, *spec.label_cols * is_a_round]
     table = replace(
         file,
@@ -99,9 +97,7 @@ def _read_own(file: Table, where: SourceSpec, spec: LabelSpec, is_a_round: bool)
         optional=[name for name in optional if isinstance(name, str)],
         class_names=spec.kind is not Numbers and all(isinstance(label, str) for label in spec.vocab_of(None)),
     )
-    if (sheet := wide_sheet(table)) is not None:
-        return sheet if "checked" in sheet else sheet.assign(checked="")
-    df = read_table(table)
+    df = read_users_table(table)
     if where.folder is None:
         df[NAME] = df.get("id", range(1, len(df) + 1))
     if spec.evidence_col in df and where.folder is None:

@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LongDocLearner']
 
-# %% ../../nbs/learner/09_core.ipynb #121fc291
+# %% ../../nbs/learner/09_core.ipynb #4e60cac7
 import math
 import threading
 import warnings
@@ -105,6 +105,7 @@ from ..predict.pipeline import DocumentPipeline
 from ..predict.predictor import BasePredictor
 from ..running import replaced, say
 from ..scoring.likelihood import Likelihood, fitted_threshold, likelihood_of
+from ..storage.checkpoints import BegunPhase
 from ..storage.folder import StoredModel, Threshold, TorchConfig, check_no_rare_text
 from ..storage.record import ScoredRows, ValidationRecord
 from ..text.chunks import Sections
@@ -136,7 +137,7 @@ def _needs_fastais_loop(dl: DataLoader, callbacks: Sequence[Callback]) -> bool:
         return True
     return has_own_transforms(dl) or bool(set(map(type, callbacks)) - _STOCK_CALLBACKS)
 
-# %% ../../nbs/learner/09_core.ipynb #b9942a0c
+# %% ../../nbs/learner/09_core.ipynb #d8d0837d
 class LongDocLearner(EncoderLearner):
     "A `Learner` for a `ChunkedClassifier`."
 
@@ -352,7 +353,7 @@ class LongDocLearner(EncoderLearner):
         self.model.token_budget = min(self.model.token_budget, state["token_budget"])
         if self._head_snapshot:
             self._head_snapshot.close()
-        self._head_snapshot = Snapshot.from_state(state.get("first_phase"), self.corpus)
+        self._head_snapshot = Snapshot.from_state(frozen) if (frozen := state.get("first_phase")) else None
 
     # Fitting.
 
@@ -397,7 +398,7 @@ class LongDocLearner(EncoderLearner):
         if found := self.on_one_rank("read the labels' names", read):
             head.set_names(*found)
 
-    def _phase_to_resume(self) -> dict[str, Any] | None:
+    def _phase_to_resume(self) -> BegunPhase | None:
         resuming = self.find_cb(ResumeCallback)
         return resuming.phase_ahead() if resuming else None
 
@@ -726,12 +727,11 @@ def _train_head(
     if may_go_back:
         note(_snapshot(learn, corpus))
 
-# %% ../../nbs/learner/09_core.ipynb #03d5a36a
+# %% ../../nbs/learner/09_core.ipynb #164992cf
 def _schedule(learn: LongDocLearner, corpus: Corpus, budget: Budget) -> Schedule:
-    ahead = learn._phase_to_resume() or {}
+    ahead = learn._phase_to_resume()
     n_trained = sum(parameter.numel() for parameter in learn.model.parameters() if parameter.requires_grad)
-    has_begun = ahead.get("number of trained parameters", 0) > n_trained
-    begun = Schedule(ahead["epochs"], ahead["backprop_frac"]) if has_begun else None
+    begun = Schedule(ahead.epochs, ahead.backprop_frac) if ahead and ahead.n_trained > n_trained else None
     schedule = budget.schedule(corpus, learn.model.backprop_frac, begun)
     if budget.limit and budget.epochs:
         left = in_words(max(budget.left, 0))  # which all ranks ask for
@@ -756,15 +756,7 @@ def _enter_frozen_model(learn: LongDocLearner, corpus: Corpus, savers: Sequence[
             saver.best = None if math.isnan(score) else score
             saver.last_saved_path = learn.save(saver.fname, with_opt=saver.with_opt)
 
-# %% ../../nbs/learner/09_core.ipynb #31aa989e
-def _fraction_of_rate(learn: LongDocLearner, epochs: int, div: float) -> float:
-    fraction = lr_fraction(learn.count_steps(epochs))
-    if rates := (learn._phase_to_resume() or {}).get("schedule of lr"):  # a checkpoint of version 3 counts batches
-        by_batches = lr_fraction(epochs * len(learn.own_share(learn.dls.train)))
-        return min(fraction, by_batches, key=lambda one: abs(one * learn.lr / div - float(rates[0])))
-    return fraction
-
-
+# %% ../../nbs/learner/09_core.ipynb #e30593a8
 def _train_all_layers(
     learn: LongDocLearner,
     corpus: Corpus,
@@ -784,7 +776,8 @@ def _train_all_layers(
     if freeze_epochs is None:
         fraction = 1.0
         if base_lr is None and isinstance(rates, Real):
-            fraction = _fraction_of_rate(learn, schedule.epochs, options["div"])
+            begun = learn._phase_to_resume()
+            fraction = lr_fraction(begun.n_steps if begun and begun.n_steps else learn.count_steps(schedule.epochs))
             rates *= fraction
         # An earlier blend's weights need the head at its scale, which the lowest fraction leaves as it is.
         if not scale_down_head(model.head, corpus.target, lr_fraction(0) if earlier else fraction):
@@ -863,17 +856,17 @@ def _finish(learn: LongDocLearner, corpus: Corpus, result: FitResult, outcome: s
         score = score_to_quote(record, corpus.target, learn._backend.decode) if record else None
         say(closing_words(outcome, result, score, has_epochs))
 
-# %% ../../nbs/learner/09_core.ipynb #2d0fc39e
+# %% ../../nbs/learner/09_core.ipynb #201b1cb4
 @patch
 def _text_of(self: LongDocLearner, item: Any) -> str | Sections:
     "Of one document, or of one row of a table."
-    from longdoc_fastai.io.documents import read_document
-
     if isinstance(item, Path) and item.is_dir():
         raise IsADirectoryError(f"{item} is a folder, and this takes one document. Use predict_df for several.")
     items = item.to_frame().T if isinstance(item, pd.Series) else pd.Series([item], dtype=object)
-    text = self.predictor.items_of(items).iloc[0]
-    return read_document(text, max_chars=self.chunker.max_chars) if isinstance(text, Path) else text
+    (text,) = self.predictor.texts(self.predictor.items_of(items), task=None)
+    if isinstance(text, Exception):
+        raise text
+    return text
 
 
 @patch

@@ -8,7 +8,7 @@ __all__ = ['MOST_VECTOR_BYTES', 'EncoderScorer', 'init_head_scale', 'check_descr
            'HeadTraining', 'fit_head', 'head_scores', 'warm_up_epochs', 'has_own_transforms', 'head_training',
            'warm_up', 'lr_fraction', 'scale_down_head', 'rates_by_layer', 'recentring_sample', 'bias_shift', 'recentre']
 
-# %% ../../nbs/learner/03_phases.ipynb #77d368e0
+# %% ../../nbs/learner/03_phases.ipynb #1d534d5f
 import math
 import random
 import warnings
@@ -46,7 +46,6 @@ from ..model.two_passes import encode_chunks, random_state, set_random_state
 from ..predict.pipeline import batches_of
 from ..running import with_progress
 from ..scoring.likelihood import Likelihood, calibrated_loss, constant_weights, fit_weights, hide_unknown
-from ..storage.exports import stored_scores
 from ..text.chunks import Chunker, Document, Sections, pad_documents
 
 # %% ../../nbs/learner/03_phases.ipynb #f69929ff
@@ -170,7 +169,7 @@ class InitialWeights(NamedTuple):
         now = self.of(model)
         return now.encoder == self.encoder and [p.shape for p in now.head] == [p.shape for p in self.head]
 
-# %% ../../nbs/learner/03_phases.ipynb #63f91d95
+# %% ../../nbs/learner/03_phases.ipynb #db060d64
 @dataclass(frozen=True, eq=False)
 class Snapshot:
     "The encoder and its head, at the end of a phase."
@@ -197,13 +196,11 @@ class Snapshot:
             self.file.close()
 
     def state(self) -> dict[str, Any]:
-        return {"scores": {"checked": self.checked, "held_out": self.held_out, "version": 4}, "weights": self.weights()}
+        return {"scores": {"checked": self.checked, "held_out": self.held_out}, "weights": self.weights()}
 
     @classmethod
-    def from_state(cls, state: Mapping[str, Any] | None, corpus: Corpus) -> "Snapshot | None":
-        if not (state and (scores := stored_scores(state["scores"], corpus))):
-            return None
-        return cls(*scores).with_weights(state["weights"])
+    def from_state(cls, state: Mapping[str, Any]) -> "Snapshot":
+        return cls(state["scores"]["checked"], state["scores"]["held_out"]).with_weights(state["weights"])
 
 # %% ../../nbs/learner/03_phases.ipynb #ea006ef3
 def has_got_worse(likelihood: Likelihood, before: Tensor, after: Tensor, y: Tensor) -> bool:
@@ -486,7 +483,7 @@ def rates_by_layer(top_rate: float, lr_mult: float, n_groups: int, head_factor: 
     top = n_groups - 2
     return [*(top_rate / lr_mult ** ((top - group) / max(top, 1)) for group in range(top + 1)), top_rate * head_factor]
 
-# %% ../../nbs/learner/03_phases.ipynb #b2672bd7
+# %% ../../nbs/learner/03_phases.ipynb #5fbc6b6d
 def recentring_sample(corpus: Corpus) -> LabelledDocuments:
     "The training documents to fit the bias to."
     chunks_each = sum(len(corpus.chunker.kept_spans(document)) for document in corpus.train.documents) / len(
@@ -510,7 +507,7 @@ def bias_shift(
 
 
 def recentre(encoder: EncoderScorer, corpus: Corpus, likelihood: Likelihood, checked: Tensor) -> Tensor:
-    "Fit the head's bias again. Returns the scores of `storage.answer_tables` after that, given those before."
+    "Fit the head's bias again. Returns the scores of `corpus.checked` after that, given those before."
     bias = traits_of(encoder.backend.model.head).output_bias
     if bias is None or not checked.isfinite().all():
         return checked

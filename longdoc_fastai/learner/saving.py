@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['text_transform_from', 'label_reader_from', 'loader_from', 'classifier_from', 'adapter_from', 'form_of', 'ModelToSave']
 
-# %% ../../nbs/learner/08_saving.ipynb #b5b87e83
+# %% ../../nbs/learner/08_saving.ipynb #e5e529fc
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -38,14 +38,15 @@ from ..model.encoders import Adapter, EncoderChunker, dense_layers
 from ..model.heads import CHUNK_POOLS, HEADS, Rescaled, unscaled
 from ..model.memory import Recovery
 from ..predict.pipeline import documents_in, texts_of
-from ..scoring.blend import Blend
 from longdoc_fastai.storage.folder import (
+    CLEANERS,
     ModelConfig,
     Threshold,
     TorchConfig,
     card_text,
     check_no_rare_text,
     name_of,
+    open_blend,
     write_arrays,
     write_card,
     write_folder,
@@ -53,7 +54,6 @@ from longdoc_fastai.storage.folder import (
 from ..storage.record import ValidationRecord
 from ..text.chunks import Document
 from ..text.tokens import DocumentTokenizer, Prompt, without_folder
-from ..text.web_pages import CLEANERS
 
 # %% ../../nbs/learner/08_saving.ipynb #5fc7897c
 def text_transform_from(
@@ -93,7 +93,7 @@ def _loader_form(dl: ChunkedDL) -> tuple[Any, ...]:
     options["num_workers"] = dl.fake_l.num_workers
     return loader_from, (type(dl), dl.dataset, options, batch_types_of(dl))
 
-# %% ../../nbs/learner/08_saving.ipynb #e870ac46
+# %% ../../nbs/learner/08_saving.ipynb #91f22502
 def classifier_from(
     encoder: Any, settings: dict[str, Any], weights: dict[str, Tensor], blend: Any, own_parts: dict[str, nn.Module]
 ) -> ChunkedClassifier:
@@ -120,7 +120,7 @@ def classifier_from(
     new_parts(model).load_state_dict(weights)
     for name, parameter in new_parts(model).named_parameters():
         parameter.requires_grad_(name not in settings["frozen"])
-    model.blend = blend and Blend.from_arrays(blend)
+    model.blend = blend and open_blend(blend)
     return model.to(encoder.device).train(settings["is_training"])
 
 # %% ../../nbs/learner/08_saving.ipynb #83f15b24

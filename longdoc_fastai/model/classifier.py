@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['T', 'Spread', 'checksum', 'chunk_key', 'VectorCache', 'check_model_options', 'ChunkedClassifier']
 
-# %% ../../nbs/model/06_classifier.ipynb #05a84bc6
+# %% ../../nbs/model/06_classifier.ipynb #e14e44ca
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from copy import copy
@@ -34,6 +34,7 @@ from longdoc_fastai.model.kernels import (
 from .memory import Recovery
 from .two_passes import encode_chunks
 from ..scoring.blend import Blend
+from ..storage.folder import open_blend
 from ..text.chunks import PAD
 from ..text.tokens import Prompt
 
@@ -133,7 +134,7 @@ def _check_head(head: nn.Module, width: int, n_out: int) -> None:
 # %% ../../nbs/model/06_classifier.ipynb #8023ec9b
 T = TypeVar("T")
 
-# %% ../../nbs/model/06_classifier.ipynb #16b7fc15
+# %% ../../nbs/model/06_classifier.ipynb #0c237360
 #: Runs an encoding function on chunks in its own way, given the length of each. `split_docs` spreads them over ranks.
 Spread = Callable[[Callable[[Tensor], Tensor], Tensor, list[int]], Tensor]
 
@@ -318,7 +319,7 @@ class ChunkedClassifier(nn.Module):
         found = {name.removeprefix("blend."): state.pop(name) for name in list(state) if name.startswith("blend.")}
         result = super().load_state_dict(state, *args, **kwargs)
         if found:
-            self.blend = Blend.from_arrays({name: value.cpu().numpy().copy() for name, value in found.items()})
+            self.blend = open_blend({name: value.cpu().numpy().copy() for name, value in found.items()})
         elif state:
             self.blend = None
         return result

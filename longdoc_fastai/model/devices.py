@@ -43,10 +43,10 @@ def parse_size(size: str | int) -> int:
         return int(float(digits))
     raise ValueError(f"max_memory={size!r} is not a size. Write it like '8GB' or '1500MB', or as a number of bytes.")
 
-# %% ../../nbs/model/00_devices.ipynb #22b62558
+# %% ../../nbs/model/00_devices.ipynb #14dc592a
 _CGROUP_FILES = {
-    "": ("memory.max", "memory.current", ""),  # version 2
-    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),  # version 1
+    "": ("memory.max", "memory.current", ""),  # cgroup v2
+    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),  # cgroup v1
 }
 _RECLAIMABLE = ("inactive_file", "active_file", "slab_reclaimable")
 

@@ -280,11 +280,11 @@ class FastPipeline(DocumentPipeline):
                 found[place] = one
         return found
 
-# %% ../../nbs/predict/00_pipeline.ipynb #03ca72c5
+# %% ../../nbs/predict/00_pipeline.ipynb #07ee6eb7
 def _as_series(texts: Any) -> pd.Series | pd.DataFrame:
-    from longdoc_fastai.io.documents import files_in
-
     if is_folder_or_archive(texts):
+        from longdoc_fastai.io.documents import files_in
+
         files = files_in(texts)
         return pd.Series(
             [texts / file for file in files], pd.Index([file.as_posix() for file in files], dtype=object), object
@@ -338,9 +338,11 @@ def documents_in(
 
 def texts_of(items: pd.Series, **options: Any) -> Iterator[str | Sections | Exception]:
     "The text of each of `items`, or for a bad file its error. `options` are those of `read_document`."
+    if not (paths := [item for item in items if isinstance(item, Path)]):
+        return iter(items)
     from longdoc_fastai.io.documents import read_each
 
-    from_files = read_each([item for item in items if isinstance(item, Path)], **options)
+    from_files = read_each(paths, **options)
     return (next(from_files) if isinstance(item, Path) else item for item in items)
 
 

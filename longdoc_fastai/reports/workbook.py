@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['summary_of', 'passages_table', 'check_fits_a_sheet', 'answer_sheets']
 
-# %% ../../nbs/reports/03_workbook.ipynb #99730b3e
+# %% ../../nbs/reports/03_workbook.ipynb #7bcb2ced
 import math
 import os
 import re
@@ -13,7 +13,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 from urllib.parse import quote
 
 import numpy as np
@@ -29,18 +29,19 @@ from ..predict.answers import Answers
 from ..storage.answer_tables import FINGERPRINT, fingerprint, free_name, stamp_of, status_column
 from ..text.inputs import MOST_CHARS, as_text, is_missing, records_of
 
-# %% ../../nbs/reports/03_workbook.ipynb #17f70510
+# %% ../../nbs/reports/03_workbook.ipynb #795b91ba
 def _with_checked(answers: Answers, checked: Sequence[CheckedAnswer]) -> pd.DataFrame:
-    "`answers.table`, with a person's answer where there is one. `status` says whose it is."
-    table, keys, questions = answers.table, answers.keys, answers.target.questions
+    "`answers.table`, with a person's answer where there is one, even to an unread document. `status` says whose."
+    keys, questions = answers.keys, answers.target.questions
+    every_cell = pd.MultiIndex.from_product([range(len(keys)), range(len(questions))], names=["document", "question"])
+    table = answers.table.assign(is_read=True).set_index(every_cell.names).reindex(every_cell).reset_index()
     by_cell = {one.cell: one for one in checked}
     cells = [
         (keys[document], questions[place].name) for document, place in zip(table.document, table.question, strict=True)
     ]
     if n_left_out := len(by_cell.keys() - set(cells)):
         warnings.warn(
-            f"{n_left_out:,} checked answer(s) are to other questions, or to other or unread documents, and are not "
-            "shown.",
+            f"{n_left_out:,} checked answer(s) are to other questions or documents, and are not shown.",
             stacklevel=1,
         )
     own, spellers = list(map(by_cell.get, cells)), [speller(question.answers) for question in questions]
@@ -49,11 +50,12 @@ def _with_checked(answers: Answers, checked: Sequence[CheckedAnswer]) -> pd.Data
         _shown_answer(spellers[place](one.answer), digits=15) if one else _shown_answer(guess, digits=6)
         for one, place, guess in zip(own, table.question, table.answer, strict=True)
     )
+    cases: dict[Any, Any] = {"checked": is_own, "flagged": table.flag.notna(), "guess": table.is_read.notna()}
     return table.assign(
         answer=with_cells(table.answer, given),
         confidence=table.confidence.where(~is_own),
         flag=table.flag.where(~is_own, None),
-        status=np.select([is_own, table.flag.notna()], ["checked", "flagged"], "guess"),
+        status=with_cells(table.answer, np.select(list(cases.values()), list(cases), cast(Any, None))),
         mark=with_cells(table.answer, ("\n\n".join(one.marks) if one else None for one in own)),
     )
 
@@ -61,7 +63,9 @@ def _with_checked(answers: Answers, checked: Sequence[CheckedAnswer]) -> pd.Data
 def _shown_answer(answer: Any, digits: int) -> Any:
     if isinstance(answer, list):
         return str([_shown_answer(one, digits) for one in answer])
-    return float(f"{answer:.{digits}g}") if isinstance(answer, float) else None if answer is None else as_text(answer)
+    if is_missing(answer):
+        return None
+    return float(f"{answer:.{digits}g}") if isinstance(answer, float) else as_text(answer)
 
 
 def _with_names(table: pd.DataFrame, answers: Answers, documents: Any) -> pd.DataFrame:
@@ -71,16 +75,11 @@ def _with_names(table: pd.DataFrame, answers: Answers, documents: Any) -> pd.Dat
 
 
 def _summary(answers: Answers, table: pd.DataFrame) -> pd.DataFrame:
-    names, documents = [question.name for question in answers.target.questions], range(len(answers.items))
-    parts = (
-        pd.DataFrame(
-            table[column].to_numpy(object).reshape(-1, len(names)), table.document.unique(), titles, dtype=object
-        )
-        for column, titles in (("answer", names), ("status", [status_column(name, names) for name in names]))
-    )
-    summary = pd.concat([part.reindex(documents) for part in parts], axis=1)
+    names = [question.name for question in answers.target.questions]
+    cells = np.hstack([table[column].to_numpy(object).reshape(-1, len(names)) for column in ("answer", "status")])
+    summary = pd.DataFrame(cells, columns=[*names, *(status_column(name, names) for name in names)], dtype=object)
     summary[free_name("error", names)] = pd.Series(answers.errors, dtype=object)
-    return _with_names(summary, answers, documents)
+    return _with_names(summary, answers, range(len(summary)))
 
 
 def summary_of(answers: Answers, checked: Sequence[CheckedAnswer]) -> pd.DataFrame:
@@ -206,7 +205,7 @@ def passages_table(answers: Answers, order: Sequence[int] | None = None) -> pd.D
     columns = ["document", "label", "answer", "page", "passage", "p_evidence", "score", "start", "end", "from_ocr"]
     return table[[name for name in columns[:3] + ["probability"] * (order is None) + columns[3:] if name in table]]
 
-# %% ../../nbs/reports/03_workbook.ipynb #d53d8811
+# %% ../../nbs/reports/03_workbook.ipynb #4bacc3a9
 def check_fits_a_sheet(items: pd.Series, target: Target) -> None:
     "Before any work."
     if (n_answers := len(items) * len(target.questions)) > MOST_ROWS:
@@ -217,7 +216,9 @@ def check_fits_a_sheet(items: pd.Series, target: Target) -> None:
 
 def answer_sheets(answers: Answers, checked: Sequence[CheckedAnswer], out: Path) -> dict[str, Sheet]:
     "The sheets of the workbook `out`. What a person has `checked` stands in place of the guess."
-    table, target, items, keys = _with_checked(answers, checked), answers.target, answers.items, answers.keys
+    target, items, keys = answers.target, answers.items, answers.keys
+    with_unread = _with_checked(answers, checked)
+    table = with_unread.dropna(subset="is_read")
     order, are_numbers = _in_order(answers, table), not target.labels
     (texts, text_links), (questions, choices) = _texts_sheet(answers, order), _questions_sheet(target)
     rows = pd.DataFrame(_answer_rows(answers, table, order), columns=["document", *_WIDTHS], dtype=object)
@@ -246,22 +247,14 @@ def answer_sheets(answers: Answers, checked: Sequence[CheckedAnswer], out: Path)
         )
     }
     if has_model := table.answer.notna().any():
-        summary = _summary(answers, table)
+        summary = _summary(answers, with_unread)
         names = [question.name for question in target.questions]
-        statuses = {
-            name: [None if pd.isna(one) else one for one in summary[status_column(name, names)]] for name in names
-        }
-        sheets["Summary"] = Sheet(
-            summary, styles=statuses, is_locked=True
-        )  # an answer that is typed there would be lost
+        statuses = {name: summary[status_column(name, names)].tolist() for name in names}
+        sheets["Summary"] = Sheet(summary, styles=statuses, is_locked=True)  # an answer typed there would be lost
     sheets |= {"Questions": questions} | ({"Texts": texts} if text_links else {})
     if has_model:  # these have no answers, so that none can be corrected in the wrong place
         wide = answers.wide(with_all_columns=True).iloc[order].reset_index(drop=True)
-        shown = [
-            name
-            for name in wide
-            if not str(name).startswith(("prediction", "labels_to_review", "error", "confidence", "needs_review"))
-        ]
+        shown = wide.columns.intersection([*target.probability_columns, "n_tokens", "n_chunks", "ocr_pages"])
         sheets["Scores"] = Sheet(_with_names(wide[shown], answers, order))
         if len(answers.passages) <= MOST_ROWS:  # the first sheet has them too
             sheets["Passages"] = Sheet(passages_table(answers, order))

@@ -42,11 +42,11 @@ from longdoc_fastai.scoring.features import (
 )
 from ..text.chunks import PAD
 
-# %% ../../nbs/scoring/04_blend.ipynb #8a7a69d8
+# %% ../../nbs/scoring/04_blend.ipynb #2cacf5ec
 if TYPE_CHECKING:
     from longdoc_fastai.scoring.likelihood import Likelihood
 
-# %% ../../nbs/scoring/04_blend.ipynb #c5158cb2
+# %% ../../nbs/scoring/04_blend.ipynb #e474dd51
 class Scorer(ABC):
     "Scores a document, given as `[chunks, tokens]` ids."
 
@@ -85,12 +85,8 @@ class Scorer(ABC):
         "The scorer that gave some of `arrays`, if one of this class did."
 
     def without_rare(self) -> Self | None:
-        "This scorer without the rare wording that an earlier release has kept, if something is left."
+        "This scorer without any wording that too few documents share, if something is left."
         return self
-
-# %% ../../nbs/scoring/04_blend.ipynb #dc7d4d88
-if TYPE_CHECKING:
-    from longdoc_fastai.scoring.likelihood import Likelihood
 
 # %% ../../nbs/scoring/04_blend.ipynb #d1589598
 def _read(rows: np.ndarray, places: np.ndarray, passages: LinearModel) -> tuple[np.ndarray, np.ndarray]:
@@ -125,7 +121,7 @@ def _whole_without_each(rows: np.ndarray, counts: np.ndarray, places: np.ndarray
         scores.append((product - with_values(own, had - left) @ model.weights) / length[:, None])
     return np.concatenate(scores) + model.bias
 
-# %% ../../nbs/scoring/04_blend.ipynb #5cb41a9e
+# %% ../../nbs/scoring/04_blend.ipynb #ad0fd272
 @dataclass(frozen=True, eq=False)
 class WordScorer(Scorer):
     "Scores the `[chunks, tokens]` ids of a document in two ways."
@@ -133,7 +129,7 @@ class WordScorer(Scorer):
     vocabulary: np.ndarray  # The sorted buckets that have a feature
     passages: LinearModel
     whole: LinearModel
-    least_documents: int = 2  # That share each n-gram. Earlier releases kept those of two
+    least_documents: int = LEAST_DOCUMENTS  # That share each n-gram
 
     priors = 0.5, 0.7
 
@@ -142,7 +138,7 @@ class WordScorer(Scorer):
         from longdoc_fastai.scoring.word_fit import fit_words  # here, because it imports torch
 
         vocabulary, (passages, whole), held_out = fit_words(corpus, likelihood, shows_progress)
-        return cls(vocabulary, passages, whole, LEAST_DOCUMENTS), held_out
+        return cls(vocabulary, passages, whole), held_out
 
     @classmethod
     def tokens_to_fit(cls, corpus: Corpus) -> float:
@@ -169,18 +165,7 @@ class WordScorer(Scorer):
 
         if "vocabulary" not in arrays:
             return None
-        return cls(arrays["vocabulary"], model("passages"), model("whole"), int(arrays.get("least_documents", [2])[0]))
-
-    def without_rare(self) -> Self | None:
-        if self.least_documents >= LEAST_DOCUMENTS:
-            return self
-        # Each count of documents has its own idf, so the highest values are those of the counts 2, 3 and 4.
-        rarest = np.unique(self.whole.idf)[self.least_documents - LEAST_DOCUMENTS :]
-        kept = self.whole.idf < rarest.min()
-        passages, whole = (
-            LinearModel(view.idf[kept], view.weights[kept], view.bias) for view in (self.passages, self.whole)
-        )
-        return type(self)(self.vocabulary[kept], passages, whole, LEAST_DOCUMENTS) if kept.any() else None
+        return cls(arrays["vocabulary"], model("passages"), model("whole"), int(arrays["least_documents"][0]))
 
     def scores(self, rows: np.ndarray) -> np.ndarray:
         chunks, counts = _read(rows, self.places, self.passages)
@@ -192,10 +177,6 @@ class WordScorer(Scorer):
         chunks, counts = _read(rows, self.places, self.passages)
         whole = _whole_without_each(rows, counts, self.places, self.whole)
         return np.stack([_soft_maximum_without_each(chunks), whole], axis=1)
-
-# %% ../../nbs/scoring/04_blend.ipynb #2cacf5ec
-if TYPE_CHECKING:
-    from longdoc_fastai.scoring.likelihood import Likelihood
 
 # %% ../../nbs/scoring/04_blend.ipynb #864e8ef9
 MOST_OUTPUTS = 256
@@ -351,7 +332,7 @@ class Weights(NamedTuple):
     def from_stacked(cls, rows: np.ndarray) -> Self:
         return cls(rows[0], rows[1:-1], rows[-1])
 
-# %% ../../nbs/scoring/04_blend.ipynb #19cf5aaa
+# %% ../../nbs/scoring/04_blend.ipynb #84e8ab83
 @dataclass(frozen=True, eq=False)
 class Blend:
     "Scorers, and their weights beside the encoder."
@@ -395,11 +376,6 @@ class Blend:
     def ignores_encoder(self) -> bool:
         "Whether the encoder has no weight, as when there was no time to run it."
         return not self.weights.encoder.any()
-
-    @property
-    def holds_rare_text(self) -> bool:
-        "Whether it has wording that few documents share, as one from an earlier release does."
-        return any(scorer.without_rare() is not scorer for scorer in self.scorers.values())
 
     def arrays(self) -> dict[str, np.ndarray]:
         "All of it, by the names under which it is saved."

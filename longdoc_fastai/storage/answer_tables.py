@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['FINGERPRINT', 'fingerprint', 'quotes_in', 'is_ticked', 'checked_table_in', 'has_checked_columns', 'read_checked',
            'stamp_of', 'latest_answers', 'current_answers', 'AnswerLog', 'status_column', 'free_name',
-           'holds_predictions', 'wide_sheet', 'checked_in_wide', 'check_output', 'check_page']
+           'holds_predictions', 'read_users_table', 'checked_in_wide', 'check_output', 'check_page']
 
 # %% ../../nbs/storage/02_answer_tables.ipynb #79f7b2a7
 import csv
@@ -327,14 +327,14 @@ def status_column(question: Any, taken: Collection[Any] = ()) -> str:
 def free_name(name: str, taken: Collection[Any]) -> str:
     return free_name(f"{name}_", taken) if name in taken else name
 
-# %% ../../nbs/storage/02_answer_tables.ipynb #e63c8bbc
+# %% ../../nbs/storage/02_answer_tables.ipynb #e2c1a4fe
 def holds_predictions(names: Iterable[Any], beside: str = "n_tokens") -> bool:
     "Whether a table with these column `names` is one that `longdoc predict` wrote, and still has that one."
     columns = list(map(str, names))
     return {"n_tokens", beside} <= set(columns) and any(name.startswith("prediction") for name in columns)
 
-
-def wide_sheet(table: Table) -> pd.DataFrame | None:
+# %% ../../nbs/storage/02_answer_tables.ipynb #61f7a0d7
+def _wide_sheet(table: Table) -> pd.DataFrame | None:
     "The sheet of answers, if `table` is such a workbook."
     from longdoc_fastai.io.tables import read_rows, with_columns
 
@@ -346,7 +346,16 @@ def wide_sheet(table: Table) -> pd.DataFrame | None:
     df.attrs["is_workbook"] = True
     return df if holds_predictions(df.columns) else None
 
-# %% ../../nbs/storage/02_answer_tables.ipynb #15e6a1c4
+
+def read_users_table(table: Table) -> pd.DataFrame:
+    "All rows of `table`. Of a workbook with a row for each document, those of its answers, with a column `checked`."
+    from longdoc_fastai.io.tables import read_table
+
+    if (sheet := _wide_sheet(table)) is None:
+        return read_table(table)
+    return sheet if "checked" in sheet else sheet.assign(checked="")
+
+
 def _as_set(cell: Any, delimiter: str) -> set[str]:
     return set(map(loose_form, as_labels(cell, delimiter)))
 
@@ -445,12 +454,12 @@ def checked_in_wide(
             (unchecked if is_missing(answer) else answers).append(found)
     return CheckedTable(answers, None, dict(zip(ids, names, strict=True)), unchecked)
 
-# %% ../../nbs/storage/02_answer_tables.ipynb #1a64690d
+# %% ../../nbs/storage/02_answer_tables.ipynb #3bda3391
 def _holds_labels(file: Path) -> bool:
     table = Table(file, [])
     with suppress(ValueError):  # it is ours, and has a fault for its owner to mend
         found = read_checked(table)
-        return bool(found.answers) if found else wide_sheet(table) is not None
+        return bool(found.answers) if found else _wide_sheet(table) is not None
     return True
 
 

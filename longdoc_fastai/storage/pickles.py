@@ -16,7 +16,7 @@ from pkgutil import resolve_name
 from types import ModuleType
 from typing import Any, Self
 
-# %% ../../nbs/storage/04_pickles.ipynb #e5b93795
+# %% ../../nbs/storage/04_pickles.ipynb #6769d35e
 _OF_FIRST_RELEASE = """
     batch block chunks cleaning columns corpus dataloaders distributed equalize heads items kernels learner losses
     metrics model optimizer pooling recovery resume shards showing targets thresholds tokens vectors
@@ -32,7 +32,6 @@ _OF_LATER_RELEASES = """
 """
 _MODULES = {f"longdoc_fastai.{name}" for name in f"{_OF_FIRST_RELEASE} {_OF_LATER_RELEASES}".split()}
 _HOMES = {
-    "apps.estimator": "LongDocClassifier",
     "corpus.cells": "_Unknown",
     "corpus.groups": "History KnownAnswers",
     "data.adopt": "CategorizeAnswers QuestionsLoss",
@@ -65,7 +64,7 @@ _HOMES = {
     "storage.record": "ValidationRecord",
     "text.chunks": "Sections",
     "text.inputs": "ScannedText",
-    "text.token_cache": "Documents Shard",
+    "text.token_cache": "Shard",
     "text.tokens": "DocumentTokenizer Prompt",
 }
 _CHANGED = {
@@ -116,10 +115,11 @@ class EarlierModules(MetaPathFinder):
         spec.loader = _Loader(name, spec.origin or "")
         return spec
 
-# %% ../../nbs/storage/04_pickles.ipynb #d88a871d
+# %% ../../nbs/storage/04_pickles.ipynb #5d4ff991
 def _restore_blend(blend: Any, state: dict[str, Any]) -> None:
     rows = {"weights": state["weights"], "words_alone": state["words_alone"]}
-    vars(blend).update(vars(blend.from_arrays(state["words"].arrays() | rows)))
+    arrays = state["words"].arrays() | rows | {"least_documents": [2]}
+    vars(blend).update(vars(_today("storage.folder:open_blend")(arrays)))
 
 # %% ../../nbs/storage/04_pickles.ipynb #111ac537
 Flag = float
@@ -206,8 +206,18 @@ def _restore_classifier(model: Any, state: dict[str, Any]) -> None:
     if model.encoder.use_kernels:
         model.encoder.use_kernels = False
 
-# %% ../../nbs/storage/04_pickles.ipynb #3e21cd58
+# %% ../../nbs/storage/04_pickles.ipynb #6179c54e
+def _restore_documents(documents: Any, state: dict[str, Any]) -> None:
+    documents.store, documents.positions = state["corpus"], state["positions"]
+
+
+def _restore_estimator(estimator: Any, state: dict[str, Any]) -> None:
+    estimator.__setstate__({"time_limit": None} | state)
+
+# %% ../../nbs/storage/04_pickles.ipynb #f64ee139
 _MIGRATED = {
+    "Documents": ("text.token_cache:TokenizedDocuments", _restore_documents),
+    "LongDocClassifier": ("apps.estimator:LongDocClassifier", _restore_estimator),
     "Blend": ("scoring.blend:Blend", _restore_blend),
     "ChunkedTextDataLoaders": ("data.loaders:ChunkedTextDataLoaders", _restore_loaders),
     "LongDocLearner": ("learner.core:LongDocLearner", _restore_learner),

@@ -34,11 +34,11 @@ def text_blocks(text: str, size: int = 25_000) -> Iterator[tuple[int, str]]:
         start = end
     yield start, text[start:]
 
-# %% ../../nbs/text/00_tokens.ipynb #8ddac196
+# %% ../../nbs/text/00_tokens.ipynb #df9bc1c8
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
-_READS_MARKERS = "longdoc_reads_added_tokens"  # in tokenizer_config.json; the first release spelt them out
+_READS_MARKERS = "longdoc_reads_added_tokens"  # in tokenizer_config.json; without it they are spelt out
 
 
 def is_saved_model(arch: str | Path) -> bool:
