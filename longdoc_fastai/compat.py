@@ -81,7 +81,7 @@ def let_gloo_finish() -> None:
     if torch.__version__ < "2.11":
         time.sleep(0.2)
 
-# %% ../nbs/00_compat.ipynb #2497a7e1
+# %% ../nbs/00_compat.ipynb #c6c8b6f3
 @contextmanager
 def full_precision() -> Iterator[None]:
     "Within this block fp32 is not rounded to TF32 or bf16, whichever of PyTorch's two interfaces had allowed that."
@@ -92,7 +92,9 @@ def full_precision() -> Iterator[None]:
     if hasattr(backends, "fp32_precision"):
         newer = [backends, backends.cudnn]  # the others inherit from these
         newer += [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn, backends.mkldnn.matmul]
-    precisions, for_products, for_cudnn = [one.fp32_precision for one in newer], "highest", True
+    precisions = [one.fp32_precision for one in newer]
+    for_products = "highest"
+    for_cudnn = True
     with suppress(RuntimeError):  # the older getters refuse once the newer interface has been used
         for_products = torch.get_float32_matmul_precision()
     with suppress(RuntimeError):

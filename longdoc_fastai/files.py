@@ -108,11 +108,13 @@ def file_checksum(path: Path) -> str:
     with path.open("rb") as file:
         return file_digest(file, "sha256").hexdigest()
 
-# %% ../nbs/02_files.ipynb #71d77b5f
+# %% ../nbs/02_files.ipynb #da7ca47e
 @contextmanager
 def holding(lock: BaseFileLock, purpose: str, patience: float) -> Iterator[None]:
     "Hold `lock`, which others take for `purpose`, and for no more than `patience` seconds."
-    file, start, has_said = Path(lock.lock_file), time.monotonic(), False
+    file = Path(lock.lock_file)
+    start = time.monotonic()
+    has_said = False
     while not lock.is_locked:
         with suppress(Timeout):
             lock.acquire(timeout=min(3, patience))

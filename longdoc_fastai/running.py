@@ -101,7 +101,7 @@ def replaced(owner: Any, **values: Any) -> Iterator[None]:
     finally:
         vars(owner).update(earlier)
 
-# %% ../nbs/03_running.ipynb #32f33c47
+# %% ../nbs/03_running.ipynb #3b2004f0
 class Allowance(NamedTuple):
     "What the work on one file may take."
 
@@ -111,7 +111,8 @@ class Allowance(NamedTuple):
 
     @classmethod
     def for_file(cls, path: object, size: int, max_chars: int) -> "Allowance":
-        megabytes, factor = size / 2**20, max(max_chars / MAX_CHARS, 1)
+        megabytes = size / 2**20
+        factor = max(max_chars / MAX_CHARS, 1)
         return cls(str(path), min(256 + 100 * megabytes, 4096) * factor, (30 + 20 * megabytes) * factor)
 
     def exceeded(self, limit: str) -> TooLong:

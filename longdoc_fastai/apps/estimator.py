@@ -40,7 +40,7 @@ from ..model.encoders import DEFAULT_ARCH
 from ..predict.pipeline import documents_in
 from ..running import say
 
-# %% ../../nbs/apps/00_estimator.ipynb #4e08fdb2
+# %% ../../nbs/apps/00_estimator.ipynb #30ef51c6
 class LongDocClassifier(ClassifierMixin, BaseEstimator):
     "Fine-tunes an encoder on texts or paths `X`. `y` has a class for each, or a row of 0 and 1."
 
@@ -131,7 +131,8 @@ class LongDocClassifier(ClassifierMixin, BaseEstimator):
             if not self.verbose:
                 learn.remove_cb(ProgressCallback).logger = noop
             learn.fine_tune(budget.epochs, self.lr, self.freeze_epochs, time_limit=budget.for_each(1))
-        self.learner_, self.choice_ = learn, choice and choice.summary
+        self.learner_ = learn
+        self.choice_ = choice and choice.summary
         return self
 
     def _run(self, X: Any) -> tuple[np.ndarray, np.ndarray]:

@@ -61,14 +61,16 @@ from ..storage.answer_tables import AnswerLog, current_answers, read_checked, st
 from ..text.chunks import Sections, sections_of, text_key
 from ..text.inputs import Table, is_folder_or_archive, is_list
 
-# %% ../../nbs/apps/02_labeller.ipynb #11df796d
+# %% ../../nbs/apps/02_labeller.ipynb #4a8b8604
 class OpenDocument:
     "A document that has been read."
 
     def __init__(self, source: str | Sections) -> None:
-        self.source, self.text = source, str("\n\n".join(sections_of(source)))
+        self.source = source
+        self.text = str("\n\n".join(sections_of(source)))
         self.sentences = SentenceCounts(self.text)
-        self._plain, self._places = with_plain_marks(self.text), dict[str, list[tuple[int, int]]]()
+        self._plain = with_plain_marks(self.text)
+        self._places = dict[str, list[tuple[int, int]]]()
 
     def places_of(self, quotation: str) -> list[tuple[int, int]]:
         if quotation not in self._places:
@@ -89,7 +91,8 @@ class DocumentsToLabel:
         items = documents_in(source, text_col, max_chars=reading.get("max_chars", MAX_CHARS))
         if len({isinstance(item, Path) for item in items}) != 1:
             raise ValueError("Give some documents to label: either files or texts.")
-        self.are_files, self.reading = isinstance(items.iloc[0], Path), reading
+        self.are_files = isinstance(items.iloc[0], Path)
+        self.reading = reading
         names = document_names(items)
         keys = list(map(as_text, names)) if self.are_files else list(map(text_id, items))
         if self.are_files and len(set(keys)) < len(set(items)):
@@ -97,7 +100,8 @@ class DocumentsToLabel:
         items = (
             items.map(lambda path: path.expanduser().absolute()) if self.are_files else items
         )  # a notebook may chdir
-        self.items, self.names = dict(zip(keys, items, strict=True)), dict(zip(keys, names, strict=True))
+        self.items = dict(zip(keys, items, strict=True))
+        self.names = dict(zip(keys, names, strict=True))
         self.keys, self._by_name = keys, defaultdict(set)
         for name, key in zip(names, keys, strict=True):
             self._by_name[as_text(name)].add(key)
@@ -144,7 +148,7 @@ def _answers_in_own(source: Any, documents: DocumentsToLabel, asked: Target, tex
     ]
     return CheckedTable(answers)
 
-# %% ../../nbs/apps/02_labeller.ipynb #c62d3b5b
+# %% ../../nbs/apps/02_labeller.ipynb #1c14a512
 class AnswerBook:
     "The answers to the `documents`. New ones go into the last of the tables in `labels`."
 
@@ -152,7 +156,9 @@ class AnswerBook:
         tables = as_tables(labels)
         if not isinstance(tables[-1], Path):
             raise TypeError("The last of labels is the CSV file for new answers, such as 'labels.csv'.")
-        self.documents, self.asked, self.log = documents, asked, AnswerLog(tables[-1], asked, documents.are_files)
+        self.documents = documents
+        self.asked = asked
+        self.log = AnswerLog(tables[-1], asked, documents.are_files)
         self.questions = {question.name: question for question in asked.questions}
         self.cells: dict[tuple[str, str], CheckedAnswer] = {}  # By key and question, the latest last
         found = [read_checked(Table(table, [])) if isinstance(table, Path) else None for table in tables]
@@ -195,7 +201,8 @@ class AnswerBook:
 
     def write(self, key: str, question: str, answer: Any, marks: tuple[str, ...], tick: str, over: Any = ...) -> bool:
         "Returns whether it did. With `over`, it does so only if that is still the cell's answer."
-        name, text_id = as_text(self.documents.names[key]), "" if self.documents.are_files else key
+        name = as_text(self.documents.names[key])
+        text_id = "" if self.documents.are_files else key
         stamp = stamp_of(self.documents.items[key]) if self.documents.are_files else ""
         one = CheckedAnswer(name, question, answer, marks, tick, text_id, stamp=stamp, is_beside_guess="again" in tick)
         with self.log.editing() as has_changed:
@@ -228,7 +235,7 @@ class AnswerBook:
         texts: Any = {key: one.source if isinstance(one.source, Sections) else one.text for key, one in opened.items()}
         return CheckedTable(answers, self.asked, texts, name=str(self.log.path))
 
-# %% ../../nbs/apps/02_labeller.ipynb #7901710f
+# %% ../../nbs/apps/02_labeller.ipynb #49a976ab
 Cell = tuple[str, str]  # A document's key, and a question
 
 
@@ -261,7 +268,8 @@ def cells_to_review(only: Any, book: AnswerBook) -> list[Cell]:
     table = only
     cells = []
     for name, row in zip(table.index, table.assign(_=0).to_dict("records"), strict=True):
-        key, questions = book.documents.key_for(name), list(map(as_text, _questions_to_review(row, names)))
+        key = book.documents.key_for(name)
+        questions = list(map(as_text, _questions_to_review(row, names)))
         if key not in book.documents.items:
             raise ValueError(f"only names the document {name!r}, which is not in the source.")
         if unknown := set(questions) - set(names):
@@ -426,7 +434,7 @@ class Suggestions(NamedTuple):
         scores = with_context(self.vocabulary.features(document.sentences.counts) @ self.weights[:, question])
         return list(document.sentences.passages(scores, top))
 
-# %% ../../nbs/apps/02_labeller.ipynb #a9a1ac21
+# %% ../../nbs/apps/02_labeller.ipynb #a91d5c2b
 def _trend(target: Target, true: np.ndarray, now: np.ndarray, with_half: np.ndarray | None) -> list[str]:
     "For each question, from the outputs after all labels and after half of them."
     if with_half is None:
@@ -465,12 +473,10 @@ def figures_for(checked: CheckedTable, **options: Any) -> dict[str, Any]:
     rows, _, with_half = try_scorers(corpus.with_folds(corpus.all_folds), likelihood)
     assert rows  # there are enough documents for folds
     counts = fair_sample(rows.are_picked)
-    rows, true, groups, with_half = (
-        rows[counts],
-        true[counts],
-        groups[counts],
-        None if with_half is None else with_half[counts],
-    )
+    rows = rows[counts]
+    true = true[counts]
+    groups = groups[counts]
+    with_half = None if with_half is None else with_half[counts]
     given = rows.given(lambda some: target.decode(some, 0.5))
     with np.errstate(invalid="ignore"):
         trends = _trend(target, true, rows.outputs, with_half)
@@ -485,13 +491,15 @@ def figures_for(checked: CheckedTable, **options: Any) -> dict[str, Any]:
         "questions": lines.astype(object).where(lines.notna(), None).to_dict("records"),
     }
 
-# %% ../../nbs/apps/02_labeller.ipynb #8874e923
+# %% ../../nbs/apps/02_labeller.ipynb #a28a8ff7
 class Repeated:
     "Runs `job` in a thread. However often it is requested while it runs, it then runs once more."
 
     def __init__(self, job: Callable[[], None], on_error: Callable[[Exception], None]) -> None:
         self.job, self.on_error = job, on_error
-        self._lock, self._is_idle, self._is_wanted = threading.Lock(), threading.Event(), False
+        self._lock = threading.Lock()
+        self._is_idle = threading.Event()
+        self._is_wanted = False
         self._is_idle.set()
 
     def request(self) -> None:
@@ -518,10 +526,11 @@ class Repeated:
     def wait(self) -> None:
         self._is_idle.wait()
 
-# %% ../../nbs/apps/02_labeller.ipynb #24d50d72
+# %% ../../nbs/apps/02_labeller.ipynb #6684c8b4
 @cache
 def _view_class() -> Any:
-    anywidget, traitlets = import_extra("anywidget", "widget"), import_extra("traitlets", "widget")
+    anywidget = import_extra("anywidget", "widget")
+    traitlets = import_extra("traitlets", "widget")
 
     class LabellerView(anywidget.AnyWidget):  # type: ignore[name-defined]
         "Shows the `question` beside the `document`, with the `figures` beneath."
@@ -556,7 +565,7 @@ def _shown_marks(document: OpenDocument, quotations: Sequence[str]) -> list[dict
         marks.append({"text": _sendable(quotation)} | (_in_browser(document.text, *places[0]) if places else {}))
     return marks
 
-# %% ../../nbs/apps/02_labeller.ipynb #2c1c877e
+# %% ../../nbs/apps/02_labeller.ipynb #7a1bb569
 _N_READ_AHEAD = 20
 
 
@@ -588,10 +597,8 @@ class Labeller:
         max_chars: int = MAX_CHARS,
     ) -> None:
         self.widget = _view_class()()
-        self.asked, self.arch = (
-            read_questions(questions, answers),
-            Path(arch).absolute() if Path(arch).is_dir() else arch,
-        )
+        self.asked = read_questions(questions, answers)
+        self.arch = Path(arch).absolute() if Path(arch).is_dir() else arch
         check_answerable(self.asked)
         if not self.asked.labels:
             raise ValueError("The widget offers answers to choose from. For numbers, use the workbook.")
@@ -647,7 +654,8 @@ class Labeller:
         view |= self._question_view(document) if document else {"is_done": True}
         if not document or progress.tick != "x":
             view["n_open"] = progress.n_open
-        is_new_document, self._shown_key = key != self._shown_key, key
+        is_new_document = key != self._shown_key
+        self._shown_key = key
         with self.widget.hold_sync():
             if is_new_document:
                 name = as_text(self.documents.names.get(key))
@@ -663,11 +671,9 @@ class Labeller:
 
     def _question_view(self, document: OpenDocument) -> dict[str, Any]:
         cell = self.progress.cells[self.progress.place]
-        question, given, number = (
-            self.book.questions[cell[1]],
-            self.progress.given(cell),
-            list(self.book.questions).index(cell[1]),
-        )
+        question = self.book.questions[cell[1]]
+        given = self.progress.given(cell)
+        number = list(self.book.questions).index(cell[1])
         suggestions = self._suggestions or Suggestions.fit(self.asked, [], [document])
         passages = suggestions.passages(document, number)
         has_passage = list(map(self.asked.has_passage, question.answers))

@@ -93,7 +93,7 @@ class _Gate:
             for watcher in watchers:
                 watcher.cancel()
 
-# %% ../../nbs/apps/01_server.ipynb #ab0ed3d0
+# %% ../../nbs/apps/01_server.ipynb #facfa4a2
 def _is_address(name: str) -> bool:
     try:
         ip_address(name)
@@ -116,7 +116,8 @@ class _SameSite:
     "ASGI middleware that refuses what a web page may have sent."
 
     def __init__(self, app: Any, hosts: Collection[str]) -> None:
-        self.app, self.hosts = app, {"localhost", *map(str.lower, hosts)}
+        self.app = app
+        self.hosts = {"localhost", *map(str.lower, hosts)}
 
     async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
         fault = None
@@ -167,7 +168,7 @@ def _on_disk(files: list[UploadFile]) -> Iterator[list[Path]]:
             paths.append(path)
         yield paths
 
-# %% ../../nbs/apps/01_server.ipynb #5478447e
+# %% ../../nbs/apps/01_server.ipynb #3317d358
 def make_app(predictor: Predictor, limits: Limits, hosts: Collection[str] = ()) -> FastAPI:
     "The ASGI application, which also answers to the names in `hosts`."
     # FastAPI's own pages would run a script from another host.
@@ -221,11 +222,14 @@ def make_app(predictor: Predictor, limits: Limits, hosts: Collection[str] = ()) 
 
     @app.post("/", include_in_schema=False)
     def answer_form(text: Annotated[str, Form()] = "", file: UploadFile | None = None) -> Response:
-        has_file, chunker, record = bool(file and file.filename), predictor.pipeline.chunker, predictor.find_record()
+        has_file = bool(file and file.filename)
+        chunker = predictor.pipeline.chunker
+        record = predictor.find_record()
         with _on_disk([file] if file and has_file else []) as paths:
             try:
                 items = predictor.items_of(paths or text.replace("\r\n", "\n"))
-                (read,), pipeline = predictor.texts(items, None), predictor.in_mode(False).pipeline
+                (read,) = predictor.texts(items, None)
+                pipeline = predictor.in_mode(False).pipeline
                 answers = Answers(
                     pipeline.target, items, score_texts(pipeline, [read], record, 1, nearest=True), record
                 )
@@ -236,10 +240,8 @@ def make_app(predictor: Predictor, limits: Limits, hosts: Collection[str] = ()) 
             return page(
                 text, problem=problem.replace(f"{paths[0].parent}{os.sep}", "") if paths else problem, status=422
             )
-        rows, about = (
-            answer_rows(answers, predictor.threshold),
-            about_page(*predictor.origin, paths[0].name if paths else ""),
-        )
+        rows = answer_rows(answers, predictor.threshold)
+        about = about_page(*predictor.origin, paths[0].name if paths else "")
         return page(
             "" if paths else text,
             answers_html(chunker.cleaned(cast(str, read)).texts, rows, cautions_for(answers), about),

@@ -167,7 +167,7 @@ def main() -> None:
     archive of documents: PDF, Word, ODT, RTF, mail, HTML, text or scans.
     """
 
-# %% ../../nbs/cli/01_app.ipynb #cc2e5bf5
+# %% ../../nbs/cli/01_app.ipynb #aaa57113
 def _options(*decorators: Any) -> Callable[[Any], Any]:
     return lambda function: reduce(lambda inner, decorate: decorate(inner), reversed(decorators), function)
 
@@ -181,8 +181,10 @@ def _seconds(_context: click.Context, _option: click.Parameter, text: str | None
     return float(found[1]) * {"s": 1, "m": 60, "min": 60, "h": 3600}[found[2]]
 
 
-_EXISTING, _NEW = click.Path(exists=True, path_type=Path), click.Path(path_type=Path)
-_POSITIVE, _SHARE = click.FloatRange(0, min_open=True), click.FloatRange(0, 1, min_open=True, max_open=True)
+_EXISTING = click.Path(exists=True, path_type=Path)
+_NEW = click.Path(path_type=Path)
+_POSITIVE = click.FloatRange(0, min_open=True)
+_SHARE = click.FloatRange(0, 1, min_open=True, max_open=True)
 
 _overwrite = click.option(
     "--overwrite", is_flag=True, help="Replace --out, even if it is not our own unchanged output."

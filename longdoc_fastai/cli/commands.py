@@ -95,7 +95,7 @@ def plan(source: Path | list[Path], **options: Any) -> Plan:
         adopt_choice(recipe, Budget.of_job(None, None, True, MOST_EPOCHS))
     return recipe.learner(recipe.dls).plan()
 
-# %% ../../nbs/cli/00_commands.ipynb #4bf0128e
+# %% ../../nbs/cli/00_commands.ipynb #5554b11a
 def explain(
     model: Path,
     file: Path,
@@ -137,10 +137,10 @@ def evaluate(
     check_source_options(source, options)
     rows = labelled_rows(learn.dls, learn.target, source, **options)
     if doubtful:
-        table, texts = (
-            learn.doubtful_labels(rows),
-            rows.table[find_column(rows.table, options.get("text_col", text_col_of(learn.dls.valid_ds)), "text_col")],
-        )
+        table = learn.doubtful_labels(rows)
+        texts = rows.table[
+            find_column(rows.table, options.get("text_col", text_col_of(learn.dls.valid_ds)), "text_col")
+        ]
         beginnings = {
             name: " ".join(text[:400].split())[:100] for name, text in zip(rows.shown_names, texts, strict=True)
         }

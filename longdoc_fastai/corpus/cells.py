@@ -209,7 +209,7 @@ def read_numbers(column: pd.Series, written: NumberFormat) -> list[Any]:
     refuse_cells(column, is_bad, "The regression target is missing or no number", "Correct or drop such rows.")
     return [None if is_missing(cell) else number(cell) for cell in cells]
 
-# %% ../../nbs/corpus/00_cells.ipynb #b6229df3
+# %% ../../nbs/corpus/00_cells.ipynb #1cfc04f9
 def loose_form(label: Any) -> str:
     "`label` without what makes no difference."
     return " ".join(normalize("NFKC", as_text(label)).casefold().split())
@@ -222,7 +222,8 @@ def _number_or_form(label: Any) -> Any:
 
 def speller(vocab: Iterable[Any]) -> Callable[[Any], Any]:
     "Reads a label as the one in `vocab` that it means. If it means none or could mean two, it stays as it is."
-    forms, known = (as_text, loose_form, _number_or_form), defaultdict(list)
+    forms = (as_text, loose_form, _number_or_form)
+    known = defaultdict(list)
     for label, form in product(dict.fromkeys(vocab), forms):
         known[form, form(label)].append(label)
 

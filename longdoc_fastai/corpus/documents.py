@@ -46,7 +46,7 @@ from ..text.inputs import find_column, how_read, is_missing, plain_name
 if TYPE_CHECKING:  # it needs Arrow, which an install without PyTorch lacks
     from longdoc_fastai.text.token_cache import TokenizedDocuments
 
-# %% ../../nbs/corpus/04_documents.ipynb #b6814ce6
+# %% ../../nbs/corpus/04_documents.ipynb #d3842839
 def sample_rows(n_rows: int, most: int) -> np.ndarray:
     "At `most` so many of the rows, and always the same."
     return np.sort(np.random.default_rng(0).permutation(n_rows)[:most])
@@ -87,7 +87,8 @@ class LabelledDocuments:
         table: pd.DataFrame | None = None,
     ) -> "LabelledDocuments":
         "Of some `texts`, and the `documents` that `chunker` has made of them."
-        sketches, readings = np.zeros((len(documents), N_BANDS), np.int64), np.empty(len(documents), object)
+        sketches = np.zeros((len(documents), N_BANDS), np.int64)
+        readings = np.empty(len(documents), object)
         for row, cleaned in enumerate(map(chunker.cleaned, texts)):
             sketches[row], readings[row] = sketch_of(cleaned), how_read(chunker, documents[row], cleaned)
         table = pd.DataFrame(index=range(len(documents))) if table is None else table
@@ -149,7 +150,7 @@ class LabelledDocuments:
         "At `most` so many of them, and always the same."
         return self[sample_rows(len(self), most)]
 
-# %% ../../nbs/corpus/04_documents.ipynb #44c2686c
+# %% ../../nbs/corpus/04_documents.ipynb #1517a490
 MOST_CHECKED = 2000
 _LEAST_EXAMPLES = 10
 _USUAL_SIZE = 100  # of the training table of a model that has no record of it
@@ -370,7 +371,8 @@ class Corpus:
 
     def folds(self, n_folds: int) -> np.ndarray:
         "For cross-validation, the fold of each document in the order of `keys`."
-        n_different, n_groups = len(np.unique(self.keys)), len(np.unique(self.groups.numbers))
+        n_different = len(np.unique(self.keys))
+        n_groups = len(np.unique(self.groups.numbers))
         if n_different < 2 * n_folds:
             raise ValueError(f"{n_folds} folds need at least {2 * n_folds} documents, and there are {n_different}.")
         if n_groups < n_folds:
@@ -390,7 +392,8 @@ class Corpus:
         "How many documents' labels a trained model has learnt that are not here; 0 if that is a tenth of them or less."
         history = self.history
         if history.answers:
-            n_missing, n_learnt = history.answers.n_missing(self.answer_keys), history.answers.n_answers
+            n_missing = history.answers.n_missing(self.answer_keys)
+            n_learnt = history.answers.n_answers
             return n_missing / self.train.targets.shape[1] if n_missing > 0.1 * n_learnt else 0
         if not len(history.training_keys):
             return 0 if history.knows(self.keys) else _USUAL_SIZE
@@ -400,7 +403,8 @@ class Corpus:
     @property
     def is_new(self) -> np.ndarray:
         "For each training row, whether it is sure that a trained model has met no row of its group."
-        numbers, is_learnt = self.groups.numbers, self.history.has_learnt(self.keys, self.groups.sketches)
+        numbers = self.groups.numbers
+        is_learnt = self.history.has_learnt(self.keys, self.groups.sketches)
         return np.isin(numbers, numbers[is_learnt], invert=True)[~self.is_valid] & self.history.knows(self.keys)
 
     @property
@@ -463,7 +467,7 @@ def ignores_is_valid(corpus: Corpus) -> bool:
     "Whether some validation rows say that they are for training. Going on from a saved model then ignores that too."
     return not all(_IS_VALID.get(loose_form(cell)) for cell in corpus.valid.table.get("is_valid", ()))
 
-# %% ../../nbs/corpus/04_documents.ipynb #96f6ed58
+# %% ../../nbs/corpus/04_documents.ipynb #23846516
 def stratified(splits: Sequence[Sequence[int]], strata: Sequence[Any]) -> tuple[list[int], list[int]]:
     "A split of the same sizes as the random `splits`, in which the rows of each of the `strata` are shared alike."
     shuffled, n_valid = [*splits[1], *splits[0]], len(splits[1])
@@ -495,7 +499,8 @@ def with_every_label_in_training(
 def _split_by_hash(keys: np.ndarray, sizes: np.ndarray, valid_pct: float) -> tuple[list[int], list[int]]:
     draws = short_keys(keys).view(np.uint64) / 2.0**64
     order = draws.argsort(kind="stable")
-    n_valid, n_wanted = (draws < valid_pct).sum(), int(valid_pct * len(keys))
+    n_valid = (draws < valid_pct).sum()
+    n_wanted = int(valid_pct * len(keys))
     is_lopsided = sizes[order[:n_valid]].sum() > (1 + valid_pct) / 2 * sizes.sum()
     if not n_valid or not n_wanted or is_lopsided:  # as chance may have it in a small table
         n_valid = n_wanted
@@ -506,7 +511,8 @@ def _split_by_seed(n_groups: int, valid_pct: float, seed: int) -> tuple[list[int
     import torch  # here, because only this needs it
 
     torch.manual_seed(seed)
-    order, n_valid = torch.randperm(n_groups).tolist(), int(valid_pct * n_groups)
+    order = torch.randperm(n_groups).tolist()
+    n_valid = int(valid_pct * n_groups)
     return order[n_valid:], order[:n_valid]
 
 
@@ -520,7 +526,7 @@ def _strata(target: Target, targets: np.ndarray) -> list[Any]:
     counts = Counter(chain(*labels))
     return [min(row, key=lambda label: (counts[label], label), default="") for row in labels]
 
-# %% ../../nbs/corpus/04_documents.ipynb #39212d73
+# %% ../../nbs/corpus/04_documents.ipynb #02aad343
 def _labelled_groups(corpus: Corpus) -> list[list[int]]:
     members = defaultdict(list)
     for row in np.flatnonzero(corpus.target.are_labelled(corpus.train.targets)).tolist():
@@ -538,12 +544,15 @@ def _labelled_groups(corpus: Corpus) -> list[list[int]]:
 
 
 def _drawn(corpus: Corpus, spec: SplitSpec, takes_any_label: bool) -> list[np.ndarray]:
-    valid_pct, target, targets = 0.2 if spec.valid_pct is None else spec.valid_pct, corpus.target, corpus.train.targets
+    valid_pct = 0.2 if spec.valid_pct is None else spec.valid_pct
+    target = corpus.target
+    targets = corpus.train.targets
     if not 0 <= valid_pct < 1:
         raise ValueError(f"valid_pct must be at least 0 and, to leave training rows, below 1; not {valid_pct!r}.")
     groups = _labelled_groups(corpus)
     if spec.seed is None:
-        names, keys = corpus.train.group_names(corpus.group_col), corpus.keys
+        names = corpus.train.group_names(corpus.group_col)
+        keys = corpus.keys
         keys = as_keys(text_key(name) if (name := names[group[0]]) else keys[group[0]] for group in groups)
         splits = _split_by_hash(keys, np.array(list(map(len, groups))), valid_pct)
     else:
@@ -551,11 +560,9 @@ def _drawn(corpus: Corpus, spec: SplitSpec, takes_any_label: bool) -> list[np.nd
     if not splits[1] and len(groups) > 2 and valid_pct * sum(map(len, groups)) >= 1:  # the groups are few and large
         splits = splits[0][1:], splits[0][:1]
     if spec.stratify:
-        shuffled, n_valid, strata = (
-            [*splits[1], *splits[0]],
-            int(valid_pct * len(groups)) or len(splits[1]),
-            _strata(target, targets),
-        )
+        shuffled = [*splits[1], *splits[0]]
+        n_valid = int(valid_pct * len(groups)) or len(splits[1])
+        strata = _strata(target, targets)
         splits = stratified((shuffled[n_valid:], shuffled[:n_valid]), [strata[group[0]] for group in groups])
     if target.labels and (spec.stratify or not takes_any_label):
         outputs = [[output for row in group for output in target.outputs_in(targets[row])] for group in groups]
@@ -563,11 +570,12 @@ def _drawn(corpus: Corpus, spec: SplitSpec, takes_any_label: bool) -> list[np.nd
     sides = [np.array([row for group in side for row in groups[group]], int) for side in splits]
     return sides if spec.seed is not None else list(map(np.sort, sides))
 
-# %% ../../nbs/corpus/04_documents.ipynb #985fa85c
+# %% ../../nbs/corpus/04_documents.ipynb #75640df8
 def check_own_split(corpus: Corpus, takes_any_label: bool) -> None:
     "Warn of validation rows that are like training rows, and refuse a label that only they have."
     train, valid, target = corpus.train, corpus.valid, corpus.target
-    is_copy, is_empty = np.isin(valid.documents.keys, train.documents.keys), valid.readings == "nothing"
+    is_copy = np.isin(valid.documents.keys, train.documents.keys)
+    is_empty = valid.readings == "nothing"
     kin = "in one group with" if corpus.has_named_groups else "near copies of"
     for rows, fault in ((is_copy, "in the training set too"), (corpus.is_seen & ~is_copy, f"{kin} training texts")):
         if (rows := rows & ~is_empty).any():

@@ -53,12 +53,13 @@ def sketch_of(text: str | Sections) -> np.ndarray:
     firsts = np.multiply.outer(_lowest_shingles(" ".join(sections_of(text))), _ORDERS).min(axis=0)
     return _mixed(firsts).reshape(N_BANDS, 4).sum(axis=1).view(np.int64)
 
-# %% ../../nbs/corpus/03_groups.ipynb #d39c5726
+# %% ../../nbs/corpus/03_groups.ipynb #9daeb5d0
 def near_copy_links(sketches: np.ndarray, least_bands: int = 3) -> np.ndarray:
     "`[2, links]`: documents, and earlier ones of which they are near copies."
     n_documents = len(sketches)
     _, firsts, places = np.unique(sketches.ravel(), return_index=True, return_inverse=True)
-    later, earlier = np.arange(n_documents).repeat(N_BANDS), firsts[places] // N_BANDS
+    later = np.arange(n_documents).repeat(N_BANDS)
+    earlier = firsts[places] // N_BANDS
     counts = (later != earlier) & (sketches.ravel() != 0)
     shared = coo_array((np.ones(counts.sum(), np.int8), (later[counts], earlier[counts])), (n_documents, n_documents))
     return np.array((shared.tocsr() >= least_bands).nonzero())
@@ -73,16 +74,18 @@ def _links_to_first(values: Any) -> np.ndarray:
     _, firsts, places = np.unique(values, return_index=True, return_inverse=True)
     return np.stack([np.arange(len(places)), firsts[places]])
 
-# %% ../../nbs/corpus/03_groups.ipynb #fab5074f
+# %% ../../nbs/corpus/03_groups.ipynb #aec2535b
 def _n_sharing(sketches: np.ndarray) -> np.ndarray:
     _, places, counts = np.unique(sketches.ravel(), return_inverse=True, return_counts=True)
     return counts[places].reshape(sketches.shape)
 
 
 def _telling(sketches: np.ndarray, least_of_a_form: float) -> np.ndarray:
-    n_documents, too_many = len(sketches), max(least_of_a_form, 0.3 * len(sketches))
+    n_documents = len(sketches)
+    too_many = max(least_of_a_form, 0.3 * len(sketches))
     sketches = np.where(_n_sharing(sketches) < too_many, sketches, 0)
-    groups, is_open = -1 - np.arange(n_documents), np.ones(n_documents, bool)
+    groups = -1 - np.arange(n_documents)
+    is_open = np.ones(n_documents, bool)
     for step, least_bands in enumerate((3, 6, 12, 24)):
         chains = _linked(n_documents, near_copy_links(sketches * is_open[:, None], least_bands))
         is_settled = is_open & (np.bincount(chains)[chains] < too_many)
@@ -91,7 +94,7 @@ def _telling(sketches: np.ndarray, least_of_a_form: float) -> np.ndarray:
             break
     return np.where(_n_sharing(sketches) == _n_sharing(sketches + groups[:, None]), sketches, 0)
 
-# %% ../../nbs/corpus/03_groups.ipynb #9f19ebfa
+# %% ../../nbs/corpus/03_groups.ipynb #28a5db7a
 class Groups(NamedTuple):
     "Of some documents."
 
@@ -118,7 +121,8 @@ def find_groups(
     if any(name is not None for name in names):
         codes = pd.factorize(pd.Series(names, dtype=object))[0]
         by_name = _links_to_first(np.where(codes < 0, -1 - np.arange(len(keys)), codes))
-        numbers, own = _linked(len(keys), by_name, *links), _linked(len(keys), by_name)
+        numbers = _linked(len(keys), by_name, *links)
+        own = _linked(len(keys), by_name)
         if np.bincount(numbers).max() > max(len(keys) / 2, 2 * np.bincount(own).max()):
             numbers = own
     return Groups(numbers, sketches, telling)
@@ -171,7 +175,7 @@ class Sharing(NamedTuple):
         found = self.common()
         return np.sort(found[np.argsort(-self.n_documents[found], kind="stable")[:most]])
 
-# %% ../../nbs/corpus/03_groups.ipynb #90301057
+# %% ../../nbs/corpus/03_groups.ipynb #5bf0d8ed
 def deal_folds(groups: np.ndarray, keys: np.ndarray, n_folds: int, targets: np.ndarray | None = None) -> np.ndarray:
     "The fold of each document. Its `keys` break the ties, so the order of a table decides nothing."
     by_key = keys.argsort(kind="stable")
@@ -179,7 +183,8 @@ def deal_folds(groups: np.ndarray, keys: np.ndarray, n_folds: int, targets: np.n
     kinds = np.zeros(len(sizes), int)
     if targets is not None and sizes.max() >= _LARGE:
         kinds = np.unique(targets[by_key[firsts]], axis=0, return_inverse=True)[1].ravel()
-    of_group, n_rows = np.empty(len(sizes), int), np.zeros(n_folds, int)
+    of_group = np.empty(len(sizes), int)
+    n_rows = np.zeros(n_folds, int)
     n_alike: dict[int, np.ndarray] = defaultdict(lambda: np.zeros(n_folds, int))
     for group in np.lexsort([firsts, -sizes]):
         alike = n_alike[kinds[group]] if sizes[group] >= _LARGE else np.zeros(n_folds, int)

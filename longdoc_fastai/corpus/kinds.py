@@ -25,7 +25,7 @@ from .cells import as_classes, as_flag, as_labels, loose_form, speller
 from ..errors import opening
 from ..text.inputs import Table, as_text, is_list, is_missing, plain_name, unescape_formulas
 
-# %% ../../nbs/corpus/01_kinds.ipynb #04ae019c
+# %% ../../nbs/corpus/01_kinds.ipynb #605e7094
 KINDS: dict[str, type["Target"]] = {}
 YES, NO, A_NUMBER = "yes", "no", "(a number)"
 
@@ -232,7 +232,8 @@ class Target:
 
     def covers(self, other: "Target") -> bool:
         "Whether this is the task of `other`, perhaps with more labels."
-        own, others = saved_target(self.saved()), saved_target(other.saved())
+        own = saved_target(self.saved())
+        others = saved_target(other.saved())
         return own.kind == others.kind and set(own.columns) >= set(others.columns) and not own.lacks(others.labels)
 
     def lacks(self, labels: Sequence[Any]) -> list[Any]:
@@ -252,7 +253,8 @@ class Target:
         "The target's part of a saved model's settings."
         if self.kind is None:
             raise TypeError("save_pretrained stores labels and numbers, and this target block is neither. Use export.")
-        labels, choices = list(map(_for_json, self.labels)), [list(map(_for_json, some)) for some in self.choices]
+        labels = list(map(_for_json, self.labels))
+        choices = [list(map(_for_json, some)) for some in self.choices]
         columns = [name for name in self.columns if isinstance(name, str | int)]
         changed = {"labels": labels or None, "columns": columns, "choices": choices, "absent": _for_json(self.absent)}
         changed["with_noes"] = [name for name in columns if name in self.with_noes]
@@ -280,7 +282,7 @@ def saved_target(settings: Mapping[str, Any]) -> Target:
     facts |= {"columns": settings["columns"] or ["label"], "with_noes": tuple(facts.get("with_noes", ()))}
     return KINDS[settings["kind"]](**facts) if settings["kind"] else Target(**facts)
 
-# %% ../../nbs/corpus/01_kinds.ipynb #c3be495c
+# %% ../../nbs/corpus/01_kinds.ipynb #107eb665
 class _Classes(Target):
     @property
     def groups(self) -> list[range]:
@@ -315,7 +317,8 @@ class _Classes(Target):
         return decoded.reshape(true.shape) == true, true >= 0
 
     def usual_outputs(self, true: np.ndarray) -> list[int]:
-        counts, is_usual = np.bincount(true[true >= 0].astype(int), minlength=self.n_out), self.present_outputs == 0
+        counts = np.bincount(true[true >= 0].astype(int), minlength=self.n_out)
+        is_usual = self.present_outputs == 0
         for group in self.groups:
             if not is_usual[group].any():  # without an absent answer, one that two thirds of the rows have
                 is_usual[group] = counts[group] > 2 / 3 * counts[group].sum()
@@ -352,7 +355,7 @@ class OneLabel(_Classes):
     def example(self) -> Any:
         return self.labels[-1]
 
-# %% ../../nbs/corpus/01_kinds.ipynb #3ef112bd
+# %% ../../nbs/corpus/01_kinds.ipynb #0dd17f9d
 class _Flags(Target):
     has_threshold = True
 
@@ -387,7 +390,8 @@ class _Flags(Target):
         return outputs > np.asarray(threshold, np.float32)
 
     def constant_answers(self, true: np.ndarray) -> np.ndarray:
-        n_true, n_known = (true > 0).sum(axis=0), (true >= 0).sum(axis=0).clip(min=1)
+        n_true = (true > 0).sum(axis=0)
+        n_known = (true >= 0).sum(axis=0).clip(min=1)
         order = np.argsort(-n_true / n_known, kind="stable")
         f1_of_first = n_true[order].cumsum() / (n_known[order].cumsum() + n_true.sum())
         return np.isin(np.arange(self.n_out), order[: f1_of_first.argmax() + 1])
@@ -535,7 +539,7 @@ def search_words(question: Question) -> str:
     own = [plain_words(answer) for answer in question.answers if loose_form(answer) not in _USUAL_ANSWERS]
     return " . ".join([question.wording or plain_words(question.name), *own])
 
-# %% ../../nbs/corpus/01_kinds.ipynb #6301a312
+# %% ../../nbs/corpus/01_kinds.ipynb #ecc08415
 def answers_cell(answers: Sequence[Any]) -> str:
     "`answers` in one cell."
     texts = list(map(as_text, answers))
@@ -567,7 +571,8 @@ def questions_in(rows: Iterable[Mapping[Any, Any]], answers: Sequence[Any] = (),
             raise ValueError(
                 f"All questions must have the same absent answer, and {name!r} has another than {absent!r}."
             )
-        absent, column = cell_text(row.get("absent")) or absent, cell_text(row.get("column")) or column
+        absent = cell_text(row.get("absent")) or absent
+        column = cell_text(row.get("column")) or column
     usual = (answer for one in questions.values() for answer in one.answers if loose_form(answer) == NOT_MENTIONED)
     return target_asking(list(questions.values()), absent or next(usual, None), column)
 

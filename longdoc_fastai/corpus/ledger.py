@@ -47,7 +47,7 @@ from ..errors import did_you_mean, name_rows
 from ..text.chunks import Chunker, Sections, text_key
 from ..text.inputs import as_index, as_text, is_error_value, is_list, is_missing, plain_value, records_of
 
-# %% ../../nbs/corpus/02_ledger.ipynb #34545fe7
+# %% ../../nbs/corpus/02_ledger.ipynb #08157b93
 @dataclass(frozen=True)
 class LabelSpec:
     "How to read the labels of a table."
@@ -103,7 +103,8 @@ class LabelSpec:
             return spec
         vocab = {by_name[one.name]: one.answers for one in asked.questions if one.answers and one.name in by_name}
         if isinstance(asked, Numbers | SeveralLabels):
-            spec, vocab = replace(spec, kind=type(asked)), {columns[0]: tuple(asked.labels)}
+            spec = replace(spec, kind=type(asked))
+            vocab = {columns[0]: tuple(asked.labels)}
         return replace(
             spec,
             vocab=self.vocab or (vocab.get(columns[0]) if len(columns) == 1 or spec.kind else vocab) or None,
@@ -112,7 +113,8 @@ class LabelSpec:
 
     def with_kind(self, columns: Sequence[Sequence[Any]]) -> "LabelSpec":
         "With the kind of target that the cells of these `columns` stand for."
-        kind, vocab = self.kind, self.vocab_of(self.label_cols[0]) if columns else []
+        kind = self.kind
+        vocab = self.vocab_of(self.label_cols[0]) if columns else []
         if len(columns) > 1 and kind is None:
             is_asked = self.absent is not None or isinstance(self.vocab, Mapping)
             kind = Questions if is_asked or any(map(are_questions, columns)) else LabelFlags
@@ -127,7 +129,8 @@ class LabelSpec:
 
     def read(self, cells: pd.Series) -> list[Any]:
         "The answer in each cell of a label column: a class, a flag, numbers or a list of labels; or `None`."
-        vocab, has_one_column = self.vocab_of(cells.name), len(self.label_cols) == 1
+        vocab = self.vocab_of(cells.name)
+        has_one_column = len(self.label_cols) == 1
         refuse_cells(
             cells,
             lambda cell: is_error_value(cell) and cell not in vocab,
@@ -160,11 +163,12 @@ class LabelSpec:
         def flags_in(cell: Any) -> list[Any]:
             return list(map(as_flag, as_labels(cell, self.label_delim))) or [0.0] * len(vocab)
 
-        fault, remedy = f"There are not {len(vocab)} flags", "Give a 0 or 1 for each label of the vocab."
+        fault = f"There are not {len(vocab)} flags"
+        remedy = "Give a 0 or 1 for each label of the vocab."
         refuse_cells(cells, lambda cell: None in (flags := flags_in(cell)) or len(flags) != len(vocab), fault, remedy)
         return [Decided(zip(vocab, flags_in(cell), strict=True)) for cell in cells]
 
-# %% ../../nbs/corpus/02_ledger.ipynb #3b138f69
+# %% ../../nbs/corpus/02_ledger.ipynb #1b47c4fa
 def labels_in(answers: Iterable[Any]) -> Iterator[Any]:
     "All that the `answers` of a column name."
     for answer in answers:
@@ -172,10 +176,12 @@ def labels_in(answers: Iterable[Any]) -> Iterator[Any]:
 
 
 def _vocab(answers: pd.Series, spec: LabelSpec, spelt: Callable[[Any], Any]) -> list[Any]:
-    given, where = spec.vocab_of(answers.name), f" of column {answers.name!r}"
+    given = spec.vocab_of(answers.name)
+    where = f" of column {answers.name!r}"
     if given and not spec.new_labels:
         return given
-    labels, known = list({loose_form(label): spelt(label) for label in labels_in(answers)}.values()), speller(given)
+    labels = list({loose_form(label): spelt(label) for label in labels_in(answers)}.values())
+    known = speller(given)
     labels = [label for label in labels if known(label) not in given]
     if spec.is_from_file and spec.label_delim:
         labels = list(map(as_text, labels))
@@ -258,7 +264,7 @@ def passages_in(cell: Any) -> Iterator[tuple[Any, Any]]:
             if not is_missing(passage):
                 yield name, passage
 
-# %% ../../nbs/corpus/02_ledger.ipynb #93ea61a5
+# %% ../../nbs/corpus/02_ledger.ipynb #eac4d9f5
 _PLAIN = str.maketrans("‘’“”–—", "''\"\"--")
 
 
@@ -278,12 +284,15 @@ class PassageFinder:
     "Finds the tokens of passages in one document."
 
     def __init__(self, chunker: Chunker, text: str | Sections) -> None:
-        self.chunker, self.text, sections = chunker, text, chunker.cleaned(text).texts
+        self.chunker = chunker
+        self.text = text
+        sections = chunker.cleaned(text).texts
         starts = np.cumsum([0, *map(len, sections)])
         offsets = [chunker.tokenizer.encode(section, with_offsets=True)[1] for section in sections]
         shifted = [np.reshape(some, (-1, 2)) + start for some, start in zip(offsets, starts, strict=False)]
         self.offsets = np.maximum.accumulate(np.concatenate([np.empty((0, 2), int), *shifted]))
-        self.plain, self.is_unchanged = with_plain_marks("".join(sections)), sections == (text,)
+        self.plain = with_plain_marks("".join(sections))
+        self.is_unchanged = sections == (text,)
 
     def _characters(self, passage: Any) -> list[tuple[int, int]]:
         if not isinstance(passage, str):
@@ -315,7 +324,7 @@ def overlaps(spans: np.ndarray, marks: list[Mark]) -> Iterator[tuple[int, int]]:
     for output, start, end in marks:
         yield from ((int(i), output) for i in np.flatnonzero((spans[:, 0] < end) & (spans[:, 1] > start)))
 
-# %% ../../nbs/corpus/02_ledger.ipynb #338a5691
+# %% ../../nbs/corpus/02_ledger.ipynb #ac83df42
 _NOT_FOUND, _NOT_GIVEN = "not found in their text", "for a label that their row lacks"
 
 
@@ -331,7 +340,9 @@ def locate_marks(
     if not target.labels:
         raise ValueError("evidence_col marks the passages behind labels, and this target has none. Leave it out.")
     given = [set(target.outputs_in(row)).difference(target.absent_outputs) for row in targets]
-    keys, by_key, unused = [], defaultdict[bytes, set[Mark]](set), defaultdict(list)
+    keys = []
+    by_key = defaultdict[bytes, set[Mark]](set)
+    unused = defaultdict(list)
     for (row, cell), text, own in zip(cells.items(), texts, given, strict=True):
         keys.append(text_key(text))
         try:
@@ -447,7 +458,7 @@ def _as_table(rows: Sequence[Mapping[Any, Any]], names: Sequence[Any], columns: 
     records: list[Any] = [blank | dict(row) for row in rows]
     return pd.DataFrame(records or dict.fromkeys(blank, []), as_index(names), dtype=object)
 
-# %% ../../nbs/corpus/02_ledger.ipynb #43fc108e
+# %% ../../nbs/corpus/02_ledger.ipynb #e45b7150
 class NewLabels(ValueError):
     "Some rows have a label that the vocab lacks. The message is the `fault`, and then a remedy."
 
@@ -467,7 +478,8 @@ class Ledger:
     @classmethod
     def of(cls, df: pd.DataFrame, spec: LabelSpec) -> "Ledger":
         "Of a person's own table."
-        table, columns = df.copy(deep=False), [name for name in spec.label_cols if name in df]
+        table = df.copy(deep=False)
+        columns = [name for name in spec.label_cols if name in df]
         for name in columns:
             table[name] = with_cells(df[name], spec.read(df[name]))
         if spec.kind is LabelFlags and len(spec.label_cols) > 1:
@@ -492,7 +504,9 @@ class Ledger:
         cls, checked: CheckedTable, spec: LabelSpec, first_col: Hashable, picked: Collection[str] = ()
     ) -> "Ledger":
         "A round of what a person has `checked`. `first_col` gets the files' names or the texts."
-        columns, rows, names = {as_text(name): name for name in spec.label_cols}, dict[str, Any](), {}
+        columns = {as_text(name): name for name in spec.label_cols}
+        rows = dict[str, Any]()
+        names = {}
         is_list_column = len(columns) == 1 and issubclass(spec.kind or Target, SeveralLabels)
         labels = {as_text(label): label for label in spec.vocab_of(None)} if is_list_column else {}
         answers = [one for one in checked.answers if one.answer is not None]
@@ -515,7 +529,8 @@ class Ledger:
                 row |= {_ID: key, PICKED: key in picked, first_col: checked.texts.get(key) if one.text_id else key}
                 row[columns.get(question, spec.label_cols[0])] = answer
                 row[MARKS] = {question: list(one.marks) * has_passage} if one.marks or not has_passage else {}
-                rows[key], names[key] = _updated(rows.get(key, {}), row, spec.label_cols), one.document
+                rows[key] = _updated(rows.get(key, {}), row, spec.label_cols)
+                names[key] = one.document
         keys = [key for key in dict.fromkeys(one.cell[0] for one in answers) if key in rows]
         table = _as_table([rows[key] for key in keys], [names[key] for key in keys], spec.label_cols)
         origins = {quotation: checked.name for one in answers for quotation in one.marks}
@@ -527,7 +542,9 @@ class Ledger:
         return list(self.table.get(_ID, []))
 
     def __add__(self, later: "Ledger") -> "Ledger":
-        rows, names, places = list(records_of(self.table)), self.table.index.tolist(), defaultdict(list)
+        rows = list(records_of(self.table))
+        names = self.table.index.tolist()
+        places = defaultdict(list)
         for place, row in enumerate(rows):
             places[row[_ID]].append(place)
         for name, row in zip(later.table.index, records_of(later.table), strict=True):
@@ -560,7 +577,8 @@ class Ledger:
 
     def table_for(self, target: Target) -> tuple[pd.DataFrame, np.ndarray]:
         "The table, with the labels in the columns of `target` as its block takes them; and the targets."
-        table, targets = self.table.copy(deep=False), self.encode(target)
+        table = self.table.copy(deep=False)
+        targets = self.encode(target)
         for name, cells in cells_of(targets, target).items():
             table[name] = pd.Series(cells, table.index, object)
         return table, targets
@@ -587,10 +605,8 @@ class Ledger:
             ).T
         if len(columns) > 1:
             return np.nan_to_num(np.array([column.tolist() for column in columns], np.float32).T, nan=-1)
-        place_of, flags = (
-            _places(columns[0], target.labels, target.add_na),
-            np.zeros((len(self.table), target.n_out), np.float32),
-        )
+        place_of = _places(columns[0], target.labels, target.add_na)
+        flags = np.zeros((len(self.table), target.n_out), np.float32)
         for row, cell in zip(flags, columns[0], strict=True):
             row[:] = 0 if isinstance(cell, list) else -1
             row[list(map(place_of, cell or ()))] = list(cell.values()) if isinstance(cell, Decided) else 1
@@ -599,10 +615,12 @@ class Ledger:
 
 def _places(column: pd.Series, vocab: Sequence[Any], takes_any: bool, first: int = 0) -> Callable[[Any], int]:
     "Gives the output of a label in `column`, once all of them are known to have one."
-    spelt, outputs = speller(vocab), {label: output for output, label in enumerate(vocab, first)}
+    spelt = speller(vocab)
+    outputs = {label: output for output, label in enumerate(vocab, first)}
     new = [[label for label in labels_in([cell]) if spelt(label) not in outputs] for cell in column]
     if any(new) and not takes_any:
-        labels, rows = list(dict.fromkeys(chain(*new))), name_rows(list(compress(column.index, new)))
+        labels = list(dict.fromkeys(chain(*new)))
+        rows = name_rows(list(compress(column.index, new)))
         fault = f"A label is not in the vocab in {rows} of column {column.name!r}: {labels!r:.200}."
         raise NewLabels(fault + did_you_mean(labels[0], vocab), "Add it to the vocab, or correct those rows.")
     return lambda label: -1 if label is None else outputs.get(spelt(label), first)

@@ -45,14 +45,15 @@ from ..text.chunks import Sections
 from ..text.inputs import ITEM_TYPES, OwnGetter, is_list, is_missing, plain_value
 from ..text.tokens import is_saved_model
 
-# %% ../../nbs/data/01_adopt.ipynb #a9ecd812
+# %% ../../nbs/data/01_adopt.ipynb #1450ddfe
 class QuestionsLoss(nn.Module):
     "Cross-entropy for questions that have `sizes` answers."
 
     def __init__(self, sizes: Sequence[int]) -> None:
         super().__init__()
         self.reduction, counts = "mean", torch.tensor(sizes)
-        self.firsts, self.is_real = counts.cumsum(0) - counts, torch.arange(max(sizes)) < counts[:, None]
+        self.firsts = counts.cumsum(0) - counts
+        self.is_real = torch.arange(max(sizes)) < counts[:, None]
 
     def by_question(self, scores: Tensor) -> Tensor:
         "`[documents, questions, answers]`, with minus infinity where a question has fewer answers."
@@ -110,7 +111,7 @@ def questions_block(choices: Mapping[Hashable, Sequence[Any]]) -> TransformBlock
     "A block for the questions in `choices`."
     return TransformBlock(type_tfms=CategorizeAnswers(choices))
 
-# %% ../../nbs/data/01_adopt.ipynb #88a5d575
+# %% ../../nbs/data/01_adopt.ipynb #47e0a8d2
 class ReadLabels(ReadColumns):
     "Reads the label columns of `target`, as `cells_of` writes them."
 
@@ -140,7 +141,8 @@ def target_of(dataset: Any) -> Target:
     transform = target_transform(rows)
     known = vars(transform) if transform else {}
     labels = list(map(plain_value, known.get("vocab") or []))
-    n_out, add_na = len(labels) or known.get("c") or 0, bool(known.get("add_na"))
+    n_out = len(labels) or known.get("c") or 0
+    add_na = bool(known.get("add_na"))
     delimiter = getter.label_delim if isinstance(getter, ColReader) else None
     return kind_shown_by(transform)(
         n_out, labels, add_na, columns_of(rows), delimiter, choices=known.get("choices", [])
@@ -156,7 +158,7 @@ def reads_plain_labels(dataset: Any) -> bool:
 def reads_a_column(getter: Any) -> bool:
     return isinstance(getter, ReadColumns) or isinstance(getter, ColReader) and not (getter.pref or getter.suff)
 
-# %% ../../nbs/data/01_adopt.ipynb #8c652e74
+# %% ../../nbs/data/01_adopt.ipynb #5f8e054a
 def _check_as_written(values: pd.Series, target: Target) -> None:
     if type(target) is SeveralLabels:
 
@@ -184,11 +186,13 @@ def targets_of(rows: TfmdLists, target: Target) -> np.ndarray:
     transform, getter = target_transform(rows), _getter(rows)
     if transform is None or not len(rows):
         return no_targets(target, len(rows))
-    names, column = pd.Index(row_names(rows), tupleize_cols=False), ", ".join(map(str, target.columns)) or "label"
+    names = pd.Index(row_names(rows), tupleize_cols=False)
+    column = ", ".join(map(str, target.columns)) or "label"
     values = pd.Series(list(inputs_of(transform, rows)), names, object, column)
     if not (isinstance(getter, ReadColumns) and reads_plain_labels(Datasets(tls=[rows]))):
         _check_as_written(values, target)
-    steps, targets = rows.tfms.fs[rows.tfms.fs.index(transform) :], []
+    steps = rows.tfms.fs[rows.tfms.fs.index(transform) :]
+    targets = []
 
     def is_unknown(value: Any) -> bool:
         try:
@@ -203,7 +207,8 @@ def targets_of(rows: TfmdLists, target: Target) -> np.ndarray:
 
 def rows_of(dl: DataLoader, target: Target) -> LabelledDocuments:
     "The rows of `dl`, in the order of its data set."
-    (transform, rows), getter = text_input(dl.dataset), _getter(dl.dataset.tls[-1])
+    transform, rows = text_input(dl.dataset)
+    getter = _getter(dl.dataset.tls[-1])
     table = rows.items if isinstance(rows.items, pd.DataFrame) else pd.DataFrame(index=list(row_names(rows)))
     targets = targets_of(dl.dataset.tls[-1], target)
     found = LabelledDocuments.of(transform.chunker, transform.texts(rows), documents_of(dl), targets, table)
@@ -216,11 +221,9 @@ def rows_of(dl: DataLoader, target: Target) -> LabelledDocuments:
 
 def corpus_from(dls: DataLoaders) -> Corpus:
     "The corpus of any loaders whose first block is ours."
-    target, (transform, texts), getter = (
-        target_of(dls.train_ds),
-        text_input(dls.train_ds),
-        _getter(dls.train_ds.tls[-1]),
-    )
+    target = target_of(dls.train_ds)
+    transform, texts = text_input(dls.train_ds)
+    getter = _getter(dls.train_ds.tls[-1])
     train, *others = (rows_of(dl, target) for dl in dls.loaders[:2])
     facts: dict[str, Any] = {name: getattr(getter, name, None) for name in ("group_col", "evidence_col")}
     if isinstance(_getter(texts), ReadColumns) and reads_plain_labels(dls.train_ds):
@@ -265,7 +268,7 @@ def getter_of(dataset: Any) -> OwnGetter:
 
     return OwnGetter(text_of, rows.types[0], columns_of(rows), takes_any=True)
 
-# %% ../../nbs/data/01_adopt.ipynb #f749aac7
+# %% ../../nbs/data/01_adopt.ipynb #ea7acaa5
 def _columns_holding(row: pd.Series, text: Any) -> set[Any]:
     return {name for name, cell in row.items() if isinstance(cell, str | Sections) and cell == text}
 
@@ -295,10 +298,12 @@ def text_source(dls: DataLoaders, text_col: str | int) -> dict[str, Any]:
         takes = next((name for name, kind in kinds if issubclass(given, kind)), "item")
         if reads_a_column(getter):
             continue
-        steps, only_fetches = _steps(dls.loaders, place), len(rows) > 0
+        steps = _steps(dls.loaders, place)
+        only_fetches = len(rows) > 0
         if takes in ("row", "record") and only_fetches:
             columns = reduce(set.intersection, starmap(_columns_holding, steps))
-            text_col, only_fetches = min(columns, key=str, default=text_col), bool(columns)
+            text_col = min(columns, key=str, default=text_col)
+            only_fetches = bool(columns)
         elif takes == "path":
             only_fetches &= all(starmap(_is_the_file, islice(steps, 100)))
         elif takes == "text":

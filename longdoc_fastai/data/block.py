@@ -164,13 +164,14 @@ def _plot_top_losses(
     certainty = {"probability": raws.amax(dim=1).tolist()} if isinstance(y, TensorCategory) else {}
     DocumentTable(samples, trunc_at, prediction=outs.itemgot(0), **certainty, loss=losses.tolist()).show()
 
-# %% ../../nbs/data/00_block.ipynb #08777d8c
+# %% ../../nbs/data/00_block.ipynb #bf7b7591
 class ReadColumns(Transform):
     "Reads one column of a row, or a list of the values of several."
 
     def __init__(self, cols: Sequence[Hashable], as_list: bool = False) -> None:
         super().__init__()
-        self.cols, self.as_list = list(cols), as_list or len(cols) > 1
+        self.cols = list(cols)
+        self.as_list = as_list or len(cols) > 1
 
     def __call__(self, row: Any, split_idx: int | None = None) -> Any:
         try:

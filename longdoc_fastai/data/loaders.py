@@ -95,7 +95,7 @@ def block_of(target: Target) -> TransformBlock:
     name, arguments = target.block()
     return resolve_name(name)(**arguments)
 
-# %% ../../nbs/data/03_loaders.ipynb #a4eb78dc
+# %% ../../nbs/data/03_loaders.ipynb #46f085a8
 def loaders_for(
     corpus: Corpus,
     y_block: Any = None,  # One of the user's own
@@ -107,7 +107,9 @@ def loaders_for(
     "Loaders for the two sides of `corpus`."
     if corpus.text_col is None:
         raise TypeError("These loaders cannot be split anew. Make them with a factory of ChunkedTextDataLoaders.")
-    rows, chunker, target = corpus.rows, cast(EncoderChunker, corpus.chunker), corpus.target
+    rows = corpus.rows
+    chunker = cast(EncoderChunker, corpus.chunker)
+    target = corpus.target
     getters: dict[type, Any] = {pd.Series: ReadColumns([corpus.text_col])}  # by the type that each takes
     if own_getter:
         getters = (getters if own_getter.takes is str else {}) | {own_getter.takes: own_getter.function}
@@ -146,7 +148,7 @@ def loaders_like(dls: DataLoaders, corpus: Corpus) -> DataLoaders:
     token_cache = text_input(dls.train_ds)[0].token_cache
     return loaders_for(corpus, token_cache=token_cache, path=dls.path, bs=dls.train.bs, device=dls.device)
 
-# %% ../../nbs/data/03_loaders.ipynb #c928a766
+# %% ../../nbs/data/03_loaders.ipynb #155d1506
 _OF_LABELS = ("kind", "vocab", "label_delim", "absent", "questions", "evidence_col", "new_labels")
 
 
@@ -158,10 +160,8 @@ def _with_block(spec: LabelSpec, block: Any) -> LabelSpec:
     if spec.vocab is not None:
         raise ValueError("Give vocab or y_block, not both: a y_block takes its own vocab.")
     first = next(iter(block.type_tfms), None)
-    known, is_fastais = (
-        getattr(first, "__dict__", {}),
-        all(one.__module__.startswith("fastai.") for one in block.type_tfms),
-    )
+    known = getattr(first, "__dict__", {})
+    is_fastais = all(one.__module__.startswith("fastai.") for one in block.type_tfms)
     has_own_order = known.get("sort") is False and known.get("vocab") is None
     if not is_fastais or has_own_order or block.batch_tfms or len(block.item_tfms) > 1:
         return replace(spec, kind=Target)
@@ -190,18 +190,14 @@ class DataRecipe:
                 "text_col names one column. To read two, join them in a new one, as in df['a'] + ' ' + df['b']. "
                 "Sections([...]) would keep them in chunks of their own, where the encoder cannot compare them."
             )
-        form, columns = (
-            {name: options.pop(name) for name in FORM_OPTIONS if name in options},
-            options.pop("label_col", None),
-        )
+        form = {name: options.pop(name) for name in FORM_OPTIONS if name in options}
+        columns = options.pop("label_col", None)
         where = SourceSpec(form=form, **_taken(options, (one.name for one in fields(SourceSpec))))
         if columns is not None:
             columns = list(columns) if isinstance(columns, list | tuple | pd.Index) else [columns]
         elif form.get("header", "infer") is None:  # there are only positions
-            where, columns = (
-                replace(where, text_col=0, file_col=0) if where.first_col in ("text", "file") else where,
-                [1],
-            )
+            where = replace(where, text_col=0, file_col=0) if where.first_col in ("text", "file") else where
+            columns = [1]
         numbers = NumberFormat(options.pop("decimal", None), options.pop("thousands", None))
         labels = LabelSpec.of(like, columns) if like else LabelSpec([] if options.get("is_lm") else columns)
         labels = replace(
@@ -223,7 +219,9 @@ class DataRecipe:
             return read_ledger(source, self.where, self.labels)
         from longdoc_fastai.io.documents import read_folder
 
-        where, split, vocab = self.where, self.split, self.labels.vocab if self.labels.kind is None else None
+        where = self.where
+        split = self.split
+        vocab = self.labels.vocab if self.labels.kind is None else None
         reading = {
             "needs_labels": bool(self.labels.label_cols),
             "skip_bad": where.skip_bad,
@@ -244,7 +242,8 @@ class DataRecipe:
     def corpus(self, ledger: Ledger, target: Target | None = None) -> Corpus:
         "Of `ledger`, tokenized and split. The `target` is by default that of its own labels."
         own = own_split(ledger, self.where.valid_col, self.split)
-        target, chunker = target or infer_target(ledger.table, ledger.spec), EncoderChunker(**self.chunking)
+        target = target or infer_target(ledger.table, ledger.spec)
+        chunker = EncoderChunker(**self.chunking)
         corpus = Corpus.read(ledger, target, chunker, self.where, self.loading.get("token_cache", True))
         check_training_texts(chunker, corpus.train.readings.tolist(), corpus.train.names)
         corpus = choose_split(corpus, own, self.split, ledger.spec)
@@ -254,7 +253,7 @@ class DataRecipe:
     def loaders(self, corpus: Corpus) -> Any:
         return loaders_for(corpus, **self.loading)
 
-# %% ../../nbs/data/03_loaders.ipynb #f399ae7d
+# %% ../../nbs/data/03_loaders.ipynb #df22e477
 class ChunkedTextDataLoaders(DataLoaders):
     "Factory methods for `DataLoaders` of long documents."
 
@@ -443,7 +442,8 @@ class ChunkedTextDataLoaders(DataLoaders):
         - `kwargs`: The options of `from_df`.
         """
         options = dict(locals())
-        folder, parts = Path(path).expanduser(), (options.pop("train"), options.pop("valid"))
+        folder = Path(path).expanduser()
+        parts = (options.pop("train"), options.pop("valid"))
         if not is_document_folder(folder):
             raise FileNotFoundError(f"There is no folder {folder}. Check its name.")
         return cls._read(
@@ -462,7 +462,7 @@ class ChunkedTextDataLoaders(DataLoaders):
         dls.__class__ = cls
         return dls
 
-# %% ../../nbs/data/03_loaders.ipynb #bc49682e
+# %% ../../nbs/data/03_loaders.ipynb #587130fd
 IGNORED = -100
 
 
@@ -474,7 +474,9 @@ def count_masked(n_tokens: int) -> int:
 def masked(row: np.ndarray, text: range, mask: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     "The input and the targets of a `row` of ids, which has its text at the places `text`."
     places = text.start + rng.permutation(len(text))[: count_masked(len(text))]
-    x, y, fate = row.copy(), np.full_like(row, IGNORED), rng.random(len(places))
+    x = row.copy()
+    y = np.full_like(row, IGNORED)
+    fate = rng.random(len(places))
     y[places] = row[places]
     x[places] = np.select([fate < 0.8, fate < 0.9], [mask, rng.choice(row[text], len(places))], row[places])
     return x, y
@@ -484,7 +486,7 @@ def shifted(row: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     "The input and the targets for guessing the next token."
     return row, np.append(np.where(row[1:] == PAD, IGNORED, row[1:]), IGNORED)
 
-# %% ../../nbs/data/03_loaders.ipynb #f5298b3c
+# %% ../../nbs/data/03_loaders.ipynb #f8454565
 def guesses_next_token(arch: str, revision: str | None, mask: int | None) -> bool:
     "Whether `arch` learns from the next token, and not from masked ones."
     config = load_config(arch, revision)
@@ -515,11 +517,14 @@ class LMChunkDL(ChunkedDL):
         return super().new(dataset, cls, **{"next_token": self.next_token} | kwargs)
 
     def create_item(self, s: int | None) -> tuple[Tensor, ...]:
-        chunker, (number, *span) = chunker_of(self), self.places[s or 0]
+        chunker = chunker_of(self)
+        number, *span = self.places[s or 0]
         (ids,) = chunker.rows(Document(self.documents[int(number)].ids, np.array([span])))
-        row, first = np.pad(ids, (0, chunker.chunk_len - len(ids)), constant_values=PAD), len(chunker.tokenizer.prefix)
+        row = np.pad(ids, (0, chunker.chunk_len - len(ids)), constant_values=PAD)
+        first = len(chunker.tokenizer.prefix)
         rng = np.random.default_rng([s or 0, self._draw if self.dataset.split_idx == 0 else 0])
-        text, mask = range(first, first + span[1] - span[0]), chunker.tokenizer.mask
+        text = range(first, first + span[1] - span[0])
+        mask = chunker.tokenizer.mask
         pair = shifted(row) if self.next_token or mask is None else masked(row, text, mask, rng)
         return tuple(torch.from_numpy(part).long() for part in pair)
 
@@ -531,7 +536,7 @@ class LMChunkDL(ChunkedDL):
             columns["guessed"] = [decode(row[wanted >= 0]) for row, wanted in zip(guesses, y, strict=False)]
         TextTable(pd.DataFrame(columns)).show()
 
-# %% ../../nbs/data/03_loaders.ipynb #01d9f275
+# %% ../../nbs/data/03_loaders.ipynb #c8f1b8e5
 _OF_EVALUATE = {
     "folder",
     "file_col",
@@ -556,7 +561,9 @@ def labelled_rows(dls: DataLoaders, target: Target, data: Any, **options: Any) -
                 "There are no labelled rows to evaluate on. Build the loader with test_dl(df, with_labels=True)."
             )
         return rows_of(data, target)
-    dataset, chunker, is_plain = dls.valid_ds, chunker_of(dls), reads_plain_labels(dls.valid_ds)
+    dataset = dls.valid_ds
+    chunker = chunker_of(dls)
+    is_plain = reads_plain_labels(dls.valid_ds)
     if "label_col" in options and np.size(options["label_col"]) != len(target.columns):
         raise ValueError(f"The model has the label columns {target.columns}. Name one for each in label_col.")
     is_frame = isinstance(data, pd.DataFrame) or hasattr(data, "to_pandas")

@@ -80,7 +80,7 @@ def as_tables(source: Any) -> list[Any]:
         for one in tables
     ]
 
-# %% ../../nbs/data/02_sources.ipynb #ddb8c666
+# %% ../../nbs/data/02_sources.ipynb #ee8bb910
 def _checked_in(source: pd.DataFrame | Table | CheckedTable) -> CheckedTable | None:
     if not isinstance(source, pd.DataFrame):
         return read_checked(source) if isinstance(source, Table) else source
@@ -128,7 +128,8 @@ def check_no_guesses(df: pd.DataFrame, columns: Sequence[Any]) -> None:
 def _own_table(df: pd.DataFrame, where: SourceSpec, spec: LabelSpec) -> pd.DataFrame | CheckedTable:
     columns = spec.label_cols
     if holds_predictions(df.columns, "error") and not (are_good := df.error.map(is_missing)).all():
-        rows, df = name_rows(df.index[~are_good].tolist()), df[are_good]
+        rows = name_rows(df.index[~are_good].tolist())
+        df = df[are_good]
         warnings.warn(
             f"The table has an error in {rows}, which is left out. To use such a row, empty that cell.", stacklevel=1
         )
@@ -144,7 +145,7 @@ def _own_table(df: pd.DataFrame, where: SourceSpec, spec: LabelSpec) -> pd.DataF
         df[name] = unwrapped(df[name], may_split and not any("#" in str(label) for label in spec.vocab_of(name)))
     return df
 
-# %% ../../nbs/data/02_sources.ipynb #ff36631e
+# %% ../../nbs/data/02_sources.ipynb #acdc50ac
 def _all_questions(tables: Iterable[CheckedTable | None]) -> Target | None:
     found = [table.asked for table in tables if table and table.asked and table.asked.columns]
     questions = {question.name: question for asked in found for question in asked.questions}
@@ -181,7 +182,8 @@ def _round_of(
             raise ValueError(f"{fault}, and so no labels. Give its columns those names.")
         say(f"{fault}, so it gives no labels for that.")
     first = table[find_column(table, where.first_col, "file_col" if where.folder else "text_col")]
-    ledger, ids = Ledger.of(table, spec), list(map(id_of, first))
+    ledger = Ledger.of(table, spec)
+    ids = list(map(id_of, first))
     is_known = pd.Index(ids, dtype=object).isin(earlier.ids if earlier else [])
     for name in (name for name in spec.label_cols if name in table):
         cells = zip(ledger.table[name], is_known & table[name].map(is_missing).to_numpy(bool), strict=True)
@@ -221,7 +223,7 @@ def _sum_of(tables: Sequence[Any], where: SourceSpec, spec: LabelSpec, find: "Fi
     }
     return replace(ledger, table=table.assign(**sides))
 
-# %% ../../nbs/data/02_sources.ipynb #801161ec
+# %% ../../nbs/data/02_sources.ipynb #67c1e121
 def _cells_of(table: pd.DataFrame | CheckedTable, column: Hashable) -> list[Any]:
     if isinstance(table, CheckedTable):
         return [one.answer for one in table.answers if one.question == as_text(column)]
@@ -255,7 +257,8 @@ def read_ledger(source: Any, where: SourceSpec, spec: LabelSpec, is_a_round: boo
         for one in as_tables(source)
     ]
     is_an_exam = where.first_col in ("question", "answer")  # whose columns only look like ours
-    checked, is_a_round = [None if is_an_exam else _checked_in(one) for one in sources], is_a_round or len(sources) > 1
+    checked = [None if is_an_exam else _checked_in(one) for one in sources]
+    is_a_round = is_a_round or len(sources) > 1
     asked = _all_questions(checked) if spec.questions is None else read_questions(spec.questions)
     spec = spec.with_questions(asked) if asked and spec.label_cols else spec
 
@@ -265,10 +268,8 @@ def read_ledger(source: Any, where: SourceSpec, spec: LabelSpec, is_a_round: boo
         if not (found or is_a_round or holds_predictions(df.columns)):
             spec = replace(spec, columns=[find_column(df, name, "label_col") for name in spec.label_cols])
         tables.append(found or _own_table(df, where, spec))
-    files, is_sum = (
-        [one for one in sources if isinstance(one, Table)],
-        is_a_round or isinstance(tables[0], CheckedTable),
-    )
+    files = [one for one in sources if isinstance(one, Table)]
+    is_sum = is_a_round or isinstance(tables[0], CheckedTable)
     numbers = spec.numbers._replace(may_be_european=any(one.found.get("delimiter") == ";" for one in files))
     spec = replace(spec, numbers=numbers, is_from_file=bool(files) or is_sum)
     spec = spec.with_kind([[cell for table in tables for cell in _cells_of(table, name)] for name in spec.label_cols])

@@ -156,7 +156,7 @@ def as_fastai_loader(dl: Any) -> DataLoader:
         create_batch=partial(dl.collate_fn),  # fastai would bind a method to the new loader
     )
 
-# %% ../../nbs/distributed/02_equalized_learner.ipynb #be6f71e2
+# %% ../../nbs/distributed/02_equalized_learner.ipynb #b313d163
 class ShareWork(Callback):
     "Gives each rank its share of every batch, and averages their gradients."
 
@@ -228,7 +228,8 @@ class ShareWork(Callback):
             if self.ddp is None or trains != self.ddp_trains:  # DDP fixes the trainable parameters when it is made
                 self.group.meet(f"train {sum(trains)} parameters")
                 self._drop_ddp()
-                self.ddp, self.ddp_trains = self.group.accelerator.prepare_model(self.plain_model), trains
+                self.ddp = self.group.accelerator.prepare_model(self.plain_model)
+                self.ddp_trains = trains
             self.learn.model = self.ddp
 
     def _spread(self, compute: Callable[[Tensor], Tensor], rows: Tensor, costs: list[int]) -> Tensor:
@@ -249,7 +250,8 @@ class ShareWork(Callback):
     after_pred = after_cancel_batch = _restore_model
 
     def _drop_ddp(self) -> None:
-        wrappers, self.ddp = [self.ddp] * isinstance(self.ddp, DistributedDataParallel), None
+        wrappers = [self.ddp] * isinstance(self.ddp, DistributedDataParallel)
+        self.ddp = None
         release_ddp(self.group.accelerator, wrappers)
 
     def after_fit(self) -> None:
@@ -273,7 +275,7 @@ class StayInStep(Callback):
     def before_backward(self) -> None:
         self._meet("find the gradients of")
 
-# %% ../../nbs/distributed/02_equalized_learner.ipynb #678dc32f
+# %% ../../nbs/distributed/02_equalized_learner.ipynb #984cbb3a
 class GlobalBatch(Callback):
     "Makes the loss, its gradient and the metrics those of the real global batch."
 
@@ -310,7 +312,8 @@ class GlobalBatch(Callback):
 
     def _keep_own_streams(self, dl: ShardedDL) -> None:
         learn, own = self.learn, slice(max(dl.n_real, 1))
-        self.all_targets, learn.yb = _gather(learn.yb, dl), tuple(targets[own] for targets in learn.yb)
+        self.all_targets = _gather(learn.yb, dl)
+        learn.yb = tuple(targets[own] for targets in learn.yb)
         if learn.yb:
             self.loss_share = _loss_share(learn.loss_func, learn.yb[0], self.all_targets[0]) if dl.n_real else 0.0
             learn.pred = _weigh(learn.pred[own], self.loss_share * dl.ranks.world)
@@ -415,7 +418,7 @@ class _OwnSmoothLoss(AvgSmoothLoss):
         self.count += 1
         self.val = torch.lerp(to_detach(learn.loss.mean(), gather=False), self.val, self.beta)
 
-# %% ../../nbs/distributed/02_equalized_learner.ipynb #7fa4c680
+# %% ../../nbs/distributed/02_equalized_learner.ipynb #a75a5a39
 class EqualizedLearner(Learner):
     "A `Learner` that gives, on any number of ranks, the answer of one process."
 
@@ -444,7 +447,8 @@ class EqualizedLearner(Learner):
 
     def shared_settings(self) -> dict[str, Any]:
         "The settings in which the ranks must agree. Those of the optimizer show when the weights are compared."
-        mixed, modules = self.find_cb(MixedPrecision), list(self.model.modules())
+        mixed = self.find_cb(MixedPrecision)
+        modules = list(self.model.modules())
         return {
             "loss": plain_settings(self.loss_func),
             "metrics": [(metric.name, plain_settings(metric)) for metric in self.metrics],

@@ -44,7 +44,7 @@ from ..model.devices import select_rank_gpu, send
 # %% ../../nbs/distributed/01_ranks.ipynb #8023ec9b
 T = TypeVar("T")
 
-# %% ../../nbs/distributed/01_ranks.ipynb #72f54cf5
+# %% ../../nbs/distributed/01_ranks.ipynb #8201cb47
 #: How long a rank waits for another, which may be tokenizing or writing. One that has died is noticed at once.
 TIMEOUT = timedelta(hours=6)
 
@@ -57,7 +57,8 @@ class Ranks:
         self.has_own_group = has_own_group  # started by `join_ranks`, not by the script
         # accelerate may say "cpu:0", to which `torch.load` cannot map a file.
         self.device = torch.device("cpu") if accelerator.device.type == "cpu" else accelerator.device
-        self.rank, self.world = dist.get_rank(), dist.get_world_size()
+        self.rank = dist.get_rank()
+        self.world = dist.get_world_size()
         self.hosts: Any = dist.new_group(backend="gloo", timeout=timeout)
 
     def __getstate__(self) -> dict[str, Any]:

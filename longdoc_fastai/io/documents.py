@@ -53,7 +53,7 @@ from ..running import READERS, Allowance, in_order, n_processes, with_progress
 from ..text.inputs import is_archive
 from ..text.web_pages import strip_html, strip_tags
 
-# %% ../../nbs/io/04_documents.ipynb #f6064834
+# %% ../../nbs/io/04_documents.ipynb #251198ea
 def _sealed(reading: Reading) -> ValueError:
     return ValueError(
         f"{reading.path} is encrypted, is one of several parts, or is packed as winmail.dat. Open it, and save its "
@@ -68,7 +68,8 @@ def _attachment(name: str, content: bytes, reading: Reading) -> str:
     if suffix in (".p7m", ".pgp", ".gpg", ".rpmsg") or name.lower() == "winmail.dat":
         raise _sealed(reading)
     if suffix == ".zip":
-        archive, inner = ZipFile(io.BytesIO(content)), reading.inside(name)
+        archive = ZipFile(io.BytesIO(content))
+        inner = reading.inside(name)
         members = (one for one in members_of(archive, len(content)).items() if not one[0].name.startswith("."))
         texts = (_attachment(file.name, archive.read(member), inner) for file, member in members)
         return "\f".join(filter(None, texts))
@@ -86,7 +87,7 @@ def _joined(subject: str, texts: list[str]) -> str:
     body = "\f".join(text.strip("\n") for text in texts if text.strip())
     return f"{subject}\n\n{body}".strip("\n").replace("\r\n", "\n")
 
-# %% ../../nbs/io/04_documents.ipynb #b09e09da
+# %% ../../nbs/io/04_documents.ipynb #1ddb5e78
 def _as_declared(part: Any) -> str | None:
     "The text of `part`, unless its charset is missing or wrong. Mail programs call Windows-1252 by Latin-1's name."
     charset = part.get_content_charset("ascii")
@@ -119,7 +120,8 @@ def _best_version(versions: list[Any], reading: Reading) -> list[str]:
 
 
 def _inner_mail(part: Any, reading: Reading) -> str:
-    inner, encoding = part.get_payload(0), str(part.get("content-transfer-encoding", "")).strip().lower()
+    inner = part.get_payload(0)
+    encoding = str(part.get("content-transfer-encoding", "")).strip().lower()
     if encoding in ("base64", "quoted-printable"):  # against the standard, and so the parser has not undone it
         encoded = inner.as_bytes(policy=policy.compat32)
         return mail_text(b64decode(encoded) if encoding == "base64" else a2b_qp(encoded), reading)
@@ -158,7 +160,7 @@ def mail_text(content: bytes, reading: Reading) -> str:
         texts.append(_joined(str(message.get("subject", "")), list(_parts(message, reading))))
     return "\f".join(texts)
 
-# %% ../../nbs/io/04_documents.ipynb #80ed1185
+# %% ../../nbs/io/04_documents.ipynb #07ce98fd
 def outlook_text(streams: Any, content: bytes, reading: Reading) -> str:
     "The text of a `.msg` file, which olefile has opened as `streams`."
     from oxmsg import Message
@@ -167,10 +169,8 @@ def outlook_text(streams: Any, content: bytes, reading: Reading) -> str:
 
     message = Message.load(content)
     if streams.exists(ansi := "__substg1.0_1000001E"):
-        raw, page = (
-            streams.openstream(ansi).read().rstrip(b"\0"),
-            message.properties.int_prop_value(PID_MESSAGE_CODEPAGE),
-        )
+        raw = streams.openstream(ansi).read().rstrip(b"\0")
+        page = message.properties.int_prop_value(PID_MESSAGE_CODEPAGE)
         body = raw.decode(encoding_from_codepage(page)) if page else reading.text_inside("body.txt", raw)
     else:
         body = message.body
@@ -321,7 +321,7 @@ def read_document(
         warnings.warn(message, stacklevel=2)
     return text
 
-# %% ../../nbs/io/04_documents.ipynb #eb5a6ec8
+# %% ../../nbs/io/04_documents.ipynb #3003f7bb
 _MOST_WARNINGS = 10
 
 
@@ -334,7 +334,8 @@ def _text_or_error(options: dict[str, Any], path: Path) -> tuple[str | Exception
 
 def read_each(paths: Sequence[Path], **options: Any) -> Iterator[str | Exception]:
     "The text of each file, or the error that says why it has none. `options` are those of `read_document`."
-    read, messages = partial(_text_or_error, options), list[str]()
+    read = partial(_text_or_error, options)
+    messages = list[str]()
     is_plain = [suffix_of(path) == ".txt" for path in paths]  # which threads would only slow down
     n_threads = 1 if is_plain.count(False) < 2 else n_processes()
     threads = ThreadPoolExecutor(n_threads)
@@ -436,7 +437,7 @@ def files_in(folder: Path) -> list[Path]:
         raise ValueError(f"{folder} has no documents.")
     return files
 
-# %% ../../nbs/io/04_documents.ipynb #1b7a6250
+# %% ../../nbs/io/04_documents.ipynb #382025b8
 def read_folder(
     folder: Path,
     train: str = "train",
@@ -449,7 +450,9 @@ def read_folder(
     **options: Any,  # `skip_bad` and `allow_scans`
 ) -> pd.DataFrame:
     "The columns `text`, `label` and `is_valid`, indexed by the files' names."
-    files, train, valid = list_files(folder, with_lock_files=True), train.casefold(), valid.casefold()
+    files = list_files(folder, with_lock_files=True)
+    train = train.casefold()
+    valid = valid.casefold()
     if is_archive(folder) and len({file.parts[0] for file in files}) == 1 and files[0].parts[0].casefold() != train:
         folder, files = folder / files[0].parts[0], [Path(*file.parts[1:]) for file in files]  # the one that was packed
     tops = {file.parts[0].casefold() for file in files if len(file.parts) > 1 + needs_labels}
@@ -465,12 +468,13 @@ def read_folder(
     rule = " in a label's folder" * needs_labels + f" inside {train!r} or {valid!r}" * depth
     files = _keep_labelled(folder, files, {file for file in labels if not _is_lock_file(file.name)}, rule)
     found = read_all([folder / file for file in files], encoding=encoding, max_chars=max_chars, **options)
-    files, texts = [file for file in files if folder / file in found], list(found.values())
+    files = [file for file in files if folder / file in found]
+    texts = list(found.values())
     is_valid = [bool(depth) and file.parts[0].casefold() == valid for file in files]
     columns = {"text": texts, "label": [labels[file] for file in files], "is_valid": is_valid}
     return pd.DataFrame(columns, pd.Index([file.as_posix() for file in files], dtype=object), dtype=object)
 
-# %% ../../nbs/io/04_documents.ipynb #8583d209
+# %% ../../nbs/io/04_documents.ipynb #531e798b
 def _loose(name: str) -> str:
     return normalize("NFC", normalize("NFD", name).casefold())
 
@@ -479,7 +483,9 @@ class FileFinder:
     "Finds the files in `folder` that names mean."
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self.root, self.files = folder, folder.resolve(), list_files(folder)
+        self.folder = folder
+        self.root = folder.resolve()
+        self.files = list_files(folder)
         self._by_spelling: dict[tuple[int, str], list[Path]] = defaultdict(list)
         for file in self.files:
             whole, last = _loose(file.as_posix()), _loose(file.name)

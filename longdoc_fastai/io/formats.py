@@ -138,7 +138,7 @@ def _refuse_utf8(line: bytes, encoding: str) -> None:
 _UNDECODABLE = "\udfff\udfff"  # which no decoder gives
 codecs.register_error("longdoc_fastai.mark", lambda error: (_UNDECODABLE, error.end))
 
-# %% ../../nbs/io/00_formats.ipynb #d6cb96e7
+# %% ../../nbs/io/00_formats.ipynb #99fe77c5
 PICTURE_SUFFIXES = {".tif", ".tiff", ".png", ".jpg", ".jpeg", ".bmp", ".webp"}
 #: Formats that take a while to read, and whose bytes must show what they are.
 BINARY_SUFFIXES = {".pdf", ".docx", ".docm", ".dotx", ".dotm", ".odt", ".ott", ".rtf", ".msg", *PICTURE_SUFFIXES}
@@ -160,7 +160,8 @@ _OF_ENCODED_MAIL = re.compile(
 
 
 def _kind_of_text(start: bytes, suffix: str) -> str:
-    is_called_text, headers = _BY_SUFFIX.get(suffix) == "text", _HEADERS.match(start)
+    is_called_text = _BY_SUFFIX.get(suffix) == "text"
+    headers = _HEADERS.match(start)
     if headers and (_OF_ENCODED_MAIL.search(headers[0]) or (_OF_ANY_MAIL.search(headers[0]) and not is_called_text)):
         return "mail"
     if _PAGE.match(start[:4096].replace(b"\0", b"")):  # the zeros of UTF-16

@@ -22,16 +22,14 @@ from .formats import name_of, parse_xml, value_of
 from .scans import Pictures, Reading
 from ..text.tokens import TICKED, UNTICKED
 
-# %% ../../nbs/io/03_office.ipynb #5afaeed6
+# %% ../../nbs/io/03_office.ipynb #e89b0a14
 class _Package:
     "The parts of a file, by their names in small letters."
 
     def __init__(self, parts: dict[str, Any], xml: Callable[[Any], Any], content: Callable[[Any], bytes]) -> None:
-        self.parts, self._xml, self._content = (
-            {name.lstrip("/").lower(): part for name, part in parts.items()},
-            xml,
-            content,
-        )
+        self.parts = {name.lstrip("/").lower(): part for name, part in parts.items()}
+        self._xml = xml
+        self._content = content
 
     def xml(self, name: str) -> Any:
         return self._xml(self.parts[name])
@@ -42,7 +40,8 @@ class _Package:
     def links(self, name: str) -> dict[str, tuple[str, str]]:
         "By its id, the kind of each link of the part `name`, and the part that it leads to."
         folder, file = posixpath.split(name)
-        own, found = posixpath.join(folder, "_rels", f"{file}.rels"), {}
+        own = posixpath.join(folder, "_rels", f"{file}.rels")
+        found = {}
         for link in self.xml(own) if own in self.parts else ():
             target = (
                 posixpath.normpath(posixpath.join("/", folder, unquote(link.get("Target", "")))).lstrip("/").lower()
@@ -51,7 +50,7 @@ class _Package:
                 found[link.get("Id")] = link.get("Type", "").rpartition("/")[2], target
         return found
 
-# %% ../../nbs/io/03_office.ipynb #987b75a4
+# %% ../../nbs/io/03_office.ipynb #195e402f
 _UNSEEN = {
     "del",
     "moveFrom",
@@ -76,7 +75,8 @@ def _is_on(element: Any, path: str) -> bool:
 
 def _form_field(field: Any) -> str:
     "A text field's entry is ordinary text, and a check box's or a drop-down's is not."
-    box, entries = field.find("{*}checkBox"), field.findall("{*}ddList/{*}listEntry")
+    box = field.find("{*}checkBox")
+    entries = field.findall("{*}ddList/{*}listEntry")
     if box is not None:
         return TICKED if _is_on(box, "default" if box.find("{*}checked") is None else "checked") else UNTICKED
     chosen = [value_of(one) for name in ("result", "default") for one in field.findall(f"{{*}}ddList/{{*}}{name}")]
@@ -97,11 +97,13 @@ def _hiding(owner: Any) -> dict[str, bool]:
 
 def _hiding_styles(styles: list[Any]) -> dict[Any, dict[str, bool]]:
     "`_hiding` for each style that has any, with what it inherits."
-    by_id, found = {value_of(one, "styleId"): one for one in styles}, dict[Any, Any]()
+    by_id = {value_of(one, "styleId"): one for one in styles}
+    found = dict[Any, Any]()
     for name, style in by_id.items():
         looks: dict[str, bool] = {}
         for _ in range(10):
-            looks, parent = _hiding(style) | looks, style.find("{*}basedOn")
+            looks = _hiding(style) | looks
+            parent = style.find("{*}basedOn")
             if parent is None or (style := by_id.get(value_of(parent))) is None:
                 break
         found |= {name: looks} if looks else {}
@@ -175,13 +177,15 @@ def _sections_start_a_page(body: Any) -> Iterator[bool]:
         kind = section.find("{*}type")
         yield kind is None or value_of(kind) not in ("continuous", "nextColumn")
 
-# %% ../../nbs/io/03_office.ipynb #c5f5ec35
+# %% ../../nbs/io/03_office.ipynb #595381f0
 def _read(package: _Package, reading: Reading) -> str:
     mains = [name for kind, name in package.links("").values() if kind == "officeDocument"] or ["word/document.xml"]
     body = package.xml(mains[0]).find("{*}body") if mains[0] in package.parts else None
     if body is None:
         raise ValueError(f"{reading.path} is an archive or an Office file, but no Word document. Save it as a PDF.")
-    links, pictures, met = package.links(mains[0]), Pictures(reading), set()
+    links = package.links(mains[0])
+    pictures = Pictures(reading)
+    met = set()
 
     def parts(kind: str) -> list[Any]:
         return [package.xml(name) for own, name in links.values() if own == kind]
@@ -254,7 +258,7 @@ def old_word_text(content: bytes, reading: Reading) -> str:
         with ZipFile(Path(folder, "as.docx")) as archive:
             return word_text(archive, reading)
 
-# %% ../../nbs/io/03_office.ipynb #505371f5
+# %% ../../nbs/io/03_office.ipynb #a0809fcb
 _UNSEEN_IN_ODT = {
     "tracked-changes",
     "annotation",
@@ -279,7 +283,8 @@ def _field_text(field: Any) -> str:
 
 
 def _control_text(control: Any) -> str:
-    kind, label = name_of(control), value_of(control, "label") or ""
+    kind = name_of(control)
+    label = value_of(control, "label") or ""
     if kind in ("checkbox", "radio"):
         state = value_of(control, "current-state") or value_of(control, "current-selected")
         return f"{TICKED if state in ('checked', 'true') else UNTICKED} {label}".strip()
@@ -306,7 +311,8 @@ class _OdtReader:
         return self.looks(value_of(self.styles[style], "parent-style-name")) | own
 
     def text_of(self, element: Any, is_struck: bool = False) -> str:
-        name, looks = name_of(element), self.looks(value_of(element, "style-name"))
+        name = name_of(element)
+        looks = self.looks(value_of(element, "style-name"))
         if name in _UNSEEN_IN_ODT and (name != "title" or "svg" in element.tag) or looks.get("display") == "none":
             return ""
         if name == "image" and (link := value_of(element, "href")) in self.unread:
@@ -344,7 +350,7 @@ def odt_text(archive: ZipFile, reading: Reading) -> str:
     )
     return (header + body + footer).strip("\n") if body.strip() else ""
 
-# %% ../../nbs/io/03_office.ipynb #700cbaa1
+# %% ../../nbs/io/03_office.ipynb #0158c053
 _PAGE = "\uf8f0"  # for private use
 _CONTROL = re.compile(rb"\\\\|\\(v|deleted|i|striked|page|pagebb|header[lrf]?|footer[lrf]?)(?![a-z])(\d*) ?")
 _FIELD = re.compile(rb"(?=\{\\field\b)")
@@ -371,11 +377,9 @@ def _with_choice(field: bytes, reading: Reading) -> bytes:
 
 class _RtfReader:
     def __init__(self, document: Any, reading: Reading) -> None:
-        self.assets, self.notes, self.pictures = (
-            document.assets,
-            {one.id: one for one in document.notes},
-            Pictures(reading),
-        )
+        self.assets = document.assets
+        self.notes = {one.id: one for one in document.notes}
+        self.pictures = Pictures(reading)
 
     def _inline(self, one: Any) -> str:
         if one.kind == "text":

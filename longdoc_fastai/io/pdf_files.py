@@ -105,7 +105,7 @@ def _character_boxes(letters: Any) -> np.ndarray:
     boxes = [[np.nan] * 4 if is_space[i] else letters.get_charbox(i, loose=True) for i in range(len(is_space))]
     return np.array(boxes).reshape(-1, 4)
 
-# %% ../../nbs/io/02_pdf_files.ipynb #2aa2f805
+# %% ../../nbs/io/02_pdf_files.ipynb #1878cff0
 def _struck(letters: Any, left: float, right: float, y: float) -> Iterator[_Edit]:
     first, last = (raw.FPDFText_GetCharIndexAtPos(letters, x, y, 8, 0) for x in (left + 1, right - 1))
     if not 0 <= first <= last:
@@ -129,7 +129,8 @@ def _drawn_strikes(page: Any, letters: Any) -> Iterator[_Edit]:
 
 
 def _annotations(page: Any, letters: Any, form: Any) -> Iterator[_Edit]:
-    boxes, entries = cache(partial(_character_boxes, letters)), []
+    boxes = cache(partial(_character_boxes, letters))
+    entries = []
     for number in range(raw.FPDFPage_GetAnnotCount(page)):
         one = raw.FPDFPage_GetAnnot(page, number)
         is_hidden = raw.FPDFAnnot_GetFlags(one) & (raw.FPDF_ANNOT_FLAG_HIDDEN | raw.FPDF_ANNOT_FLAG_NOVIEW)
@@ -160,7 +161,7 @@ def _page_text(page: Any, letters: Any, form: Any) -> str:
     # U+FFFE is a hyphen at the end of a line.
     return re.sub(r"\r\n?|\f", "\n", "".join(pieces)).replace("\ufffe", "-")
 
-# %% ../../nbs/io/02_pdf_files.ipynb #266e6cd4
+# %% ../../nbs/io/02_pdf_files.ipynb #d9c8b73e
 def _read_pages(pdf: Any, reading: Reading) -> tuple[list[str], list[int]]:
     "The text of each page, and the pages that need OCR."
     if pdf.get_formtype() == raw.FORMTYPE_XFA_FULL:
@@ -170,7 +171,8 @@ def _read_pages(pdf: Any, reading: Reading) -> tuple[list[str], list[int]]:
     texts, scans = [], []
     for number in range(len(pdf)):
         with closing(pdf[number]) as page, closing(page.get_textpage()) as letters:
-            text, is_nonsense = _page_text(page, letters, pdf.formenv), _has_unknown_letters(letters)
+            text = _page_text(page, letters, pdf.formenv)
+            is_nonsense = _has_unknown_letters(letters)
             if is_nonsense or _is_scan(page, text):
                 scans.append(number)
             texts.append("" if is_nonsense else text)

@@ -64,7 +64,7 @@ def in_reading_order(lines: list[Line]) -> list[Line]:
             (left if line.left + line.right < 2 * gap else right).append(line)
     return [*ordered, *in_reading_order(left), *in_reading_order(right)]
 
-# %% ../../nbs/io/01_scans.ipynb #f13d0767
+# %% ../../nbs/io/01_scans.ipynb #a5d6e995
 LONGEST_SIDE = 2000  # in pixels
 _LEAST_CONFIDENCE = 0.87
 _LONG_LINE = 10  # times its height, which a signature or a logo is not
@@ -110,8 +110,11 @@ def _read_as_it_lies(pixels: np.ndarray, model: str | None) -> _Attempt:
     detected, _, read, _ = engine.run_ocr_steps(*engine.preprocess_img(engine.load_img(np.ascontiguousarray(pixels))))
     if detected.boxes is None or not read.txts:
         return _Attempt(1.0, [], 0)
-    (lefts, tops), (rights, bottoms) = detected.boxes.min(axis=1).T, detected.boxes.max(axis=1).T
-    widths, heights, scores = rights - lefts, bottoms - tops, np.array(read.scores)
+    lefts, tops = detected.boxes.min(axis=1).T
+    rights, bottoms = detected.boxes.max(axis=1).T
+    widths = rights - lefts
+    heights = bottoms - tops
+    scores = np.array(read.scores)
     n_letters = np.array([len("".join(text.split())) for text in read.txts])
     is_read = (widths > 0.7 * heights) & (n_letters > 0.6 * widths / heights)
     counts = (n_letters > 0) | (np.maximum(widths / heights, heights / widths) > _LONG_LINE)  # a speck doesn't
@@ -241,7 +244,7 @@ class Reading:
             )
         return [text and _FROM_OCR + text for text in (text.removeprefix(ILLEGIBLE) for text in texts)]
 
-# %% ../../nbs/io/01_scans.ipynb #21151d1f
+# %% ../../nbs/io/01_scans.ipynb #03c976b2
 _PIXELS_OF_A_PAGE = 400_000
 
 
@@ -279,7 +282,9 @@ class Pictures:
     _MARK = "\udffd"
 
     def __init__(self, reading: Reading) -> None:
-        self.reading, self.found, self.n_large = reading, list[bytes](), 0
+        self.reading = reading
+        self.found = list[bytes]()
+        self.n_large = 0
 
     def add(self, content: bytes, is_shown_large: bool = False) -> str:
         "What stands for it in the text."

@@ -89,7 +89,7 @@ def warn_of_gaps(numbers: Sequence[int], table: Table) -> None:
     if numbers and table.keep_blank_rows:
         warnings.warn(f"{table.path} is empty in {name_rows(numbers)}, for which there is no prediction.", stacklevel=1)
 
-# %% ../../nbs/io/05_sheets.ipynb #06928bd5
+# %% ../../nbs/io/05_sheets.ipynb #3492c263
 _DELIMITERS, _NO_DELIMITER = ",\t;|", "\uffff"
 
 
@@ -98,7 +98,8 @@ def _find_header(top: list[str], table: Table) -> tuple[int, str]:
     if table.header is None:  # the first row stands in for it, without the texts that hold any character
         quoted = r'"[^"]*("|$)|' * (table.quoting != csv.QUOTE_NONE)
         outline = re.sub(rf"({quoted}\w[\w ]*)+", "x", "".join(top).lstrip("\n"))
-        top, table = [outline.partition("\n")[0]], replace(table, header=0)
+        top = [outline.partition("\n")[0]]
+        table = replace(table, header=0)
     found = []
     for delimiter in table.delimiter or _DELIMITERS:
         rows = [next(csv.reader([line[:20_000]], delimiter=delimiter, skipinitialspace=True), []) for line in top]
@@ -159,18 +160,22 @@ def _are_rows(lines: list[str], delimiter: str, width: int, is_spaced: bool) -> 
         and all(line.count(delimiter) == width - 1 and not any(map(line.__contains__, prose)) for line in filled)
     )
 
-# %% ../../nbs/io/05_sheets.ipynb #bf4fd7e3
+# %% ../../nbs/io/05_sheets.ipynb #753d390a
 def delimited_rows(table: Table) -> Iterator[tuple[int, dict[Hashable, Any]]]:
     "Each row of `table`, with the number of its first line."
-    lines, number = (line for line in read_lines(table.path, table.encoding, table.max_chars) if line != "\x1a"), 1
+    lines = (line for line in read_lines(table.path, table.encoding, table.max_chars) if line != "\x1a")
+    number = 1
     top, path = list(islice(lines, HEADER_ROWS)), table.path
     if top and (declared := re.fullmatch(r'"?sep=(.)"?\W*', top[0], re.IGNORECASE)):
-        table, top, number = replace(table, delimiter=table.delimiter or declared[1]), top[1:], 2
+        table = replace(table, delimiter=table.delimiter or declared[1])
+        top = top[1:]
+        number = 2
     if all(map(is_blank, top)):
         raise ValueError(f"{path} is empty.")
     if table.header is None:  # read up to the end of a first, long text
         quotes = list(accumulate(line.count('"') for line in top))
-        size, is_open = sum(map(len, top)), table.quoting != csv.QUOTE_NONE and all(count % 2 for count in quotes)
+        size = sum(map(len, top))
+        is_open = table.quoting != csv.QUOTE_NONE and all(count % 2 for count in quotes)
         while is_open and size <= table.max_chars and (line := next(lines, "")):
             top.append(line)
             size, is_open = size + len(line), line.count('"') % 2 == 0
@@ -191,7 +196,10 @@ def delimited_rows(table: Table) -> Iterator[tuple[int, dict[Hashable, Any]]]:
             header.pop()
         names = column_names(header, table, f"line {number:,} of {path}")
 
-    width, are_numbered, blanks, gaps = len(names), None, list[int](), list[int]()
+    width = len(names)
+    are_numbered = None
+    blanks = list[int]()
+    gaps = list[int]()
     for number, taken, cells in rows:
         if all(map(is_blank, cells)) and not (table.keep_blank_rows and width == 1 and '"' in taken[0]):
             blanks += [Line(number)] * keeps_blanks
@@ -223,7 +231,7 @@ def delimited_rows(table: Table) -> Iterator[tuple[int, dict[Hashable, Any]]]:
         yield number, dict(zip(names, cells, strict=False))
     warn_of_gaps(gaps, table)
 
-# %% ../../nbs/io/05_sheets.ipynb #81b94137
+# %% ../../nbs/io/05_sheets.ipynb #a69bf622
 class _WithoutLooks(zipfile.ZipFile):
     "Of the styles, only the number formats matter. openpyxl refuses fills and fonts that other programs write."
 
@@ -315,7 +323,8 @@ def _read_sheets(path: Path) -> dict[str, _Sheet]:
     reader.archive.close()
     with _WithoutLooks(path) as reader.archive, warnings.catch_warnings(action="ignore"):  # it misses the styles
         reader.read()
-        sheets, parts = {}, {sheet.name: relation.target for sheet, relation in reader.parser.find_sheets()}
+        sheets = {}
+        parts = {sheet.name: relation.target for sheet, relation in reader.parser.find_sheets()}
         for worksheet in reader.wb.worksheets:
             worksheet.reset_dimensions()  # or every row would be as wide as the widest
             sheets[worksheet.title] = _Sheet(_filled(map(_as_shown, row) for row in worksheet.iter_rows()), [])
@@ -368,7 +377,7 @@ def _check_cells(row: dict[Hashable, Any], where: str, table: Table) -> None:
         if is_error_value(cell) and place == 0:
             row[name] = ""
 
-# %% ../../nbs/io/05_sheets.ipynb #f9b4c393
+# %% ../../nbs/io/05_sheets.ipynb #743e66ad
 def _opened_sheets(path: Path) -> dict[str, _Sheet]:
     with opening(path, "Excel"):
         return _read_sheets(path)
@@ -389,7 +398,8 @@ def workbook_rows(table: Table) -> Iterator[tuple[int, dict[Hashable, Any]]]:
     tops = {name: _top_rows(sheet, _columns(sheet)) for name, sheet in sheets.items()}
     name = _choose_sheet(tops, table)
     sheet = sheets[name]
-    columns, place = _columns(sheet), -1 if table.header is None else find_header(tops[name], table)
+    columns = _columns(sheet)
+    place = -1 if table.header is None else find_header(tops[name], table)
     header = list(range(len(columns))) if place < 0 else tops[name][place]
     names = column_names(header, table, f"sheet {name!r} of {table.path}")
     headed = [column for column, title in zip(columns, header, strict=True) if not is_blank(title)]

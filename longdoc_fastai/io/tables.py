@@ -88,14 +88,15 @@ def _json_rows(table: Table) -> Rows:
             stacklevel=1,
         )
 
-# %% ../../nbs/io/06_tables.ipynb #fc9f72cb
+# %% ../../nbs/io/06_tables.ipynb #0f864378
 def _parquet_rows(table: Table) -> Rows:
     import pyarrow.parquet as pq  # here, so that an exported model needs it only for Parquet
 
     with opening(table.path, "Parquet"):
         file = pq.ParquetFile(table.path, buffer_size=2**20, pre_buffer=False)
     with file:
-        names, first = column_names(file.schema_arrow.names, table, str(table.path)), 1
+        names = column_names(file.schema_arrow.names, table, str(table.path))
+        first = 1
         for group in map(file.metadata.row_group, range(file.num_row_groups)):
             if group.total_byte_size > most_bytes(table.max_chars) * max(group.num_rows, 1):
                 raise too_long(

@@ -178,7 +178,7 @@ def _height(row: Sequence[Any], widths: Sequence[float], most_lines: int) -> flo
     lines = (sum(len(line) // width + 1 for line in cell.split("\n")) for cell, width in shown)
     return 15 * min(max(lines, default=1), most_lines)
 
-# %% ../../nbs/io/07_writers.ipynb #eb705e90
+# %% ../../nbs/io/07_writers.ipynb #f61cd249
 def _write_cell(
     sheet: Any, row: int, column: int, value: Any, style: dict[str, Any], format_of: Callable[..., Any]
 ) -> None:
@@ -206,7 +206,8 @@ def _number_style(name: str, value: Any) -> dict[str, Any]:
 
 
 def _fill(sheet: Any, shown: Sheet, format_of: Callable[..., Any]) -> None:
-    table, names = shown.table, list(map(str, shown.table.columns))
+    table = shown.table
+    names = list(map(str, shown.table.columns))
     if len(table) > MOST_ROWS or len(names) > _MOST_COLUMNS:
         raise ValueError(f"A sheet cannot hold {len(table):,} rows of {len(names):,} columns. Write CSV or Parquet.")
     widths = [shown.widths.get(name, width_of(name, table.iloc[:, i])) for i, name in enumerate(names)]

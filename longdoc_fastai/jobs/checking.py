@@ -63,7 +63,7 @@ from ..model.heads import masked_mean
 from ..model.memory import MemoryEstimate, check_budget, is_out_of_memory
 from ..text.chunks import PAD, Document, cut_spans
 
-# %% ../../nbs/jobs/03_checking.ipynb #697d8a30
+# %% ../../nbs/jobs/03_checking.ipynb #bcdff572
 _PRECISIONS = {"fp32": None, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
@@ -110,7 +110,8 @@ class Trial:
             model.token_budget = self.token_budget
         clock = []
         with PeakMemory(device) as peak:
-            model, y = model.to(device), torch.randint(2, (len(x),), device=device)
+            model = model.to(device)
+            y = torch.randint(2, (len(x),), device=device)
             optimizer = self.opt_func(list(model.parameters()), lr=1e-5)
             for _ in range(3):
                 with torch.autocast(device.type, dtype, enabled=dtype is not None):
@@ -167,7 +168,7 @@ def run_in_a_fresh_process(trial: Trial) -> Mapping[str, float]:
         result = json.loads(Path(folder, "result").read_text())
     return _DOES_NOT_FIT if result["mem_use"] > round(trial.cap / MB) else result
 
-# %% ../../nbs/jobs/03_checking.ipynb #b67bc87a
+# %% ../../nbs/jobs/03_checking.ipynb #3a9bdca2
 _COLUMNS = ["timestamp", "batch_size", "max_len", "gpu", "mem_use", "mem_total", "tokens_per_second"]
 _COLUMNS += ["method", "token_budget"]
 
@@ -189,7 +190,8 @@ def memory_sweep(
     device: str | torch.device | None = None,  # By default the GPU, if there is one
 ) -> pd.DataFrame:
     "The peak memory and speed of full fine-tuning, for each pair of batch size and document length."
-    sizes, lengths = _counts("batch_sizes", batch_sizes), _counts("max_lens", max_lens)
+    sizes = _counts("batch_sizes", batch_sizes)
+    lengths = _counts("max_lens", max_lens)
     check_choice("precision", precision, _PRECISIONS)
     device = torch.device(device or default_device())
     check_choice("device", device.type, ["cpu", "cuda"])
@@ -234,7 +236,7 @@ def _start_csv(path: Path) -> None:
         elif header != ",".join(_COLUMNS):
             raise ValueError(f"{path} holds something other than a sweep, and is left as it is. Choose another csv.")
 
-# %% ../../nbs/jobs/03_checking.ipynb #6f1a2b47
+# %% ../../nbs/jobs/03_checking.ipynb #49d4a035
 def plot_sweep(
     table: pd.DataFrame,  # From `memory_sweep`, or read from its CSV file
     ax: Axes | None = None,
@@ -243,7 +245,9 @@ def plot_sweep(
     ax = ax or plt.subplots()[1]
     colours = {size: f"C{i}" for i, size in enumerate(sorted(table.batch_size.unique()))}
     for (method, size), rows in table.sort_values("max_len").groupby(["method", "batch_size"]):
-        fitted, failed, colour = rows[rows.mem_use >= 0], rows[rows.mem_use < 0], colours[size]
+        fitted = rows[rows.mem_use >= 0]
+        failed = rows[rows.mem_use < 0]
+        colour = colours[size]
         style = "o-" if method == "two-pass" else "s--"
         ax.plot(fitted.max_len, fitted.mem_use, style, color=colour, label=f"{method}, batch of {size}")
         ax.plot(failed.max_len, failed.mem_total, "x", color=colour)
@@ -251,7 +255,7 @@ def plot_sweep(
     ax.legend()
     return ax
 
-# %% ../../nbs/jobs/03_checking.ipynb #f5865380
+# %% ../../nbs/jobs/03_checking.ipynb #db844f14
 class _PlainTrial(Trial):
     def _model(self) -> ChunkedClassifier:
         model = super()._model()
@@ -276,7 +280,8 @@ def compare_methods(arch: str | Path, device: torch.device, lengths: list[int] |
     "The lines of a table of speed and peak memory, for one document of each of the `lengths`."
     if device.type not in ("cpu", "cuda"):
         raise ValueError(f"--bench cannot measure the memory of {device.type}. Use --device cpu.")
-    on_gpu, adamw = device.type == "cuda", partial(torch.optim.AdamW, fused=True)
+    on_gpu = device.type == "cuda"
+    adamw = partial(torch.optim.AdamW, fused=True)
     precision, small = ("fp16", 8192) if on_gpu else ("fp32", 256)
     methods: dict[str, tuple[Any, ...]] = {
         "ours": (Trial, "auto", fused_adam, False),
@@ -285,7 +290,8 @@ def compare_methods(arch: str | Path, device: torch.device, lengths: list[int] |
         "layer checkpointing": (_PlainTrial, small, adamw, True),
     }
     release_cache()
-    chunker, cap = EncoderChunker(arch, chunk_len=128), free_bytes(device)
+    chunker = EncoderChunker(arch, chunk_len=128)
+    cap = free_bytes(device)
     yield f"Full fine-tuning in {precision}, on one document in chunks of 128"
     yield _row("tokens", "method", "tokens/s", "peak MB")
     for length in lengths or ([8064, 100_000, 1_000_000] if on_gpu else [252, 1008]):
@@ -353,7 +359,7 @@ def _only_more_memory(device: torch.device, n_bytes: int) -> Iterator[None]:
     finally:
         lift()
 
-# %% ../../nbs/jobs/03_checking.ipynb #99af11ae
+# %% ../../nbs/jobs/03_checking.ipynb #db7c99db
 @dataclass(frozen=True)
 class SelfTest:
     "The checks, for the encoder in `arch` on `device`."
@@ -400,12 +406,17 @@ class SelfTest:
 
     def replay(self, dtype: torch.dtype, tolerance: float) -> str:
         "With dropout, against plain autograd over the same micro-batches from the same seed."
-        on_cuda, is_half = self.device.type == "cuda", dtype != torch.float32
+        on_cuda = self.device.type == "cuda"
+        is_half = dtype != torch.float32
         if on_cuda and dtype == torch.bfloat16 and not torch.cuda.is_bf16_supported(including_emulation=False):
             raise NotRun("this card has no bf16; use to_fp16")
         learn = self._learner([126 * 2, 126 * 2], budget=256, dropout=0.1)
-        model, x, calls, dtypes = learn.model, learn.dls.one_batch()[0], [], set()
-        parameters, direction = list(model.encoder.parameters()), torch.randn(model.width).to(self.device)
+        model = learn.model
+        x = learn.dls.one_batch()[0]
+        calls = []
+        dtypes = set()
+        parameters = list(model.encoder.parameters())
+        direction = torch.randn(model.width).to(self.device)
         model.encoder.register_forward_pre_hook(lambda _, __, given: calls.append(given["input_ids"]), with_kwargs=True)
         model.encoder.encoder.layer[0].intermediate.dense.register_forward_hook(lambda *call: dtypes.add(call[2].dtype))
 
@@ -440,7 +451,8 @@ class SelfTest:
     def checksums(self) -> str:
         "By these a model knows that its cached vectors and its figures are still its own."
         model = self._learner([10, 10], budget=256).model
-        on_device, weights = checksum(list(model.parameters())), [weight.cpu() for weight in model.parameters()]
+        on_device = checksum(list(model.parameters()))
+        weights = [weight.cpu() for weight in model.parameters()]
         if on_device != checksum(weights) or on_device == checksum([weights[0].flip(0), *weights[1:]]):
             raise ValueError("the weights have another checksum on the device than on the host")
         return "equal on the host and the device"
@@ -455,7 +467,8 @@ class SelfTest:
         before = _flat(learn.model.encoder.parameters())
         with learn.no_bar(), learn.no_logging(), TemporaryDirectory() as folder:
             learn.fine_tune(1, keep_better=False)
-            accuracy, found = learn.evaluate().summary["accuracy"], learn.predict_df(texts[-4:]).p_odd
+            accuracy = learn.evaluate().summary["accuracy"]
+            found = learn.predict_df(texts[-4:]).p_odd
             learn.save_pretrained(folder)
             expected = load_longdoc(folder, device="cpu").predict_df(texts[-4:]).p_odd
         if torch.equal(before, _flat(learn.model.encoder.parameters())):

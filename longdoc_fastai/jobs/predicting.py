@@ -54,14 +54,15 @@ from longdoc_fastai.text.inputs import (
 )
 from ..text.tokens import DocumentTokenizer
 
-# %% ../../nbs/jobs/02_predicting.ipynb #086e92f8
+# %% ../../nbs/jobs/02_predicting.ipynb #b8772a40
 def _itself(file: Path, name: str) -> tuple[str, Path]:
     return name, file if name == file.name else Path()
 
 
 def checked_answers_in(files: Sequence[Path], source: Path, target: Target) -> list[CheckedAnswer]:
     "What a person has checked in the tables of `--labels`, under the names that the files of `source` have."
-    tables, find = [], FileFinder(source).named if files and is_document_folder(source) else partial(_itself, source)
+    tables = []
+    find = FileFinder(source).named if files and is_document_folder(source) else partial(_itself, source)
     for file in files:
         if (found := read_checked(Table(file, []))) is None:
             raise ValueError(
@@ -70,7 +71,7 @@ def checked_answers_in(files: Sequence[Path], source: Path, target: Target) -> l
         tables.append(current_answers(found, target.descriptions, find))
     return list(latest_answers(tables).values())
 
-# %% ../../nbs/jobs/02_predicting.ipynb #1013e854
+# %% ../../nbs/jobs/02_predicting.ipynb #977644d3
 T = TypeVar("T")
 
 
@@ -116,7 +117,8 @@ def stream_documents(
         has_header = options.get("header", "infer") is not None
         if has_header == isinstance(trained_on, int):  # a position means nothing among names, nor a name without any
             trained_on = "text" if has_header else 0
-        text_col, id_col = options.pop("text_col", trained_on), options.pop("id_col", None)
+        text_col = options.pop("text_col", trained_on)
+        id_col = options.pop("id_col", None)
         optional = [name for name in ["id" if id_col is None else id_col] if isinstance(name, str)]
         rows = _rows(Table(source, [text_col], optional, max_chars=max_chars, keep_blank_rows=True, **options), id_col)
     batches = in_batches(rows, 256, 1_000_000, itemgetter(2))
@@ -134,12 +136,13 @@ def item_key(item: str | Sections | Path) -> bytes:
     except (OSError, ValueError):  # reading it will say why
         return b""
 
-# %% ../../nbs/jobs/02_predicting.ipynb #d52c14a5
+# %% ../../nbs/jobs/02_predicting.ipynb #d109bb2e
 class KeptAnswers:
     "A JSON value for each key, in the file `path`."
 
     def __init__(self, path: Path) -> None:
-        self.path, self._store = path, sqlite3.connect(path, timeout=0)
+        self.path = path
+        self._store = sqlite3.connect(path, timeout=0)
         try:
             self._store.executescript(
                 "PRAGMA locking_mode = EXCLUSIVE; BEGIN EXCLUSIVE; "
@@ -301,7 +304,7 @@ def _team_if_launched() -> Any:
         return nullcontext()
     return joined_team()
 
-# %% ../../nbs/jobs/02_predicting.ipynb #e7c497d5
+# %% ../../nbs/jobs/02_predicting.ipynb #52a45524
 @dataclass(frozen=True)
 class _Job:
     "What the command asks of each document."
@@ -329,7 +332,8 @@ class _Job:
             yield score_texts(self.predictor.pipeline, batch, self.record, self.top, self.nearest)
 
     def _found(self, items: pd.Series, kept: KeptAnswers | None) -> list[Any]:
-        keys, search = [b"" if kept is None else item_key(item) for item in items], [self.top, self.nearest]
+        keys = [b"" if kept is None else item_key(item) for item in items]
+        search = [self.top, self.nearest]
         stored = [None if kept is None else kept.get(key) for key in keys]
         # An answer that has other passages will do only if none are wanted.
         found = [one[0] if one and (not self.top or one[1] == search) else None for one in stored]
@@ -361,9 +365,10 @@ def _joined(parts: Iterable[Answers]) -> Answers:
         parts[0], items=joined_series(part.items for part in parts), found=[one for part in parts for one in part.found]
     )
 
-# %% ../../nbs/jobs/02_predicting.ipynb #aa8f9750
+# %% ../../nbs/jobs/02_predicting.ipynb #8f09e438
 def _named_table(answers: Answers) -> pd.DataFrame:
-    table, name = answers.wide(with_all_columns=True), answers.items.index.name
+    table = answers.wide(with_all_columns=True)
+    name = answers.items.index.name
     if name in table:
         raise ValueError(f"The predictions have a column {name!r} of their own. Choose another --id-col.")
     names = pd.DataFrame({name: answers.items.index} if name else {}, range(len(table)), dtype=object)
@@ -430,7 +435,7 @@ def raise_faults(faults: Sequence[str]) -> None:
             f"{len(faults):,} document(s) could not be read, and have a row with an error:{listed(faults)}"
         )
 
-# %% ../../nbs/jobs/02_predicting.ipynb #df57d089
+# %% ../../nbs/jobs/02_predicting.ipynb #4a52a03d
 def predict(
     model: Path,
     source: Path,
@@ -457,12 +462,14 @@ def predict(
         if writes:
             _check_outputs(out, source, bool(top), overwrite)
         opened = _open_model(model, fast, team, precision, **loading).in_mode(fast)
-        job, target = _Job(opened, opened.reviewer(review), top, nearest, reading, team), opened.pipeline.target
+        job = _Job(opened, opened.reviewer(review), top, nearest, reading, team)
+        target = opened.pipeline.target
         if team:
             team.check_same_model(file_checksum(model / MANIFEST))
         if not writes:
             return team.follow(job.find)
-        checked, max_chars = checked_answers_in(labels, source, target), opened.pipeline.chunker.max_chars
+        checked = checked_answers_in(labels, source, target)
+        max_chars = opened.pipeline.chunker.max_chars
         groups: Iterable[pd.Series] = stream_documents(source, opened.text_col, max_chars, **options)
         request = source.resolve(), reading, max_chars, fast, precision
         with keeping_answers(_kept_file(out, model, *request)) if isinstance(out, Path) else nullcontext() as kept:

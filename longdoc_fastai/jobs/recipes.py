@@ -46,7 +46,7 @@ from ..text.inputs import as_frame, check_source_options, find_column
 from ..text.token_cache import tokenize_corpus
 from ..text.tokens import is_saved_model
 
-# %% ../../nbs/jobs/00_recipes.ipynb #8e4a2220
+# %% ../../nbs/jobs/00_recipes.ipynb #21ecee9b
 def _check_fits(dls: DataLoaders, saved: Target) -> None:
     def facts(target: Target) -> dict[str, Any]:
         return {
@@ -62,7 +62,9 @@ def _check_fits(dls: DataLoaders, saved: Target) -> None:
 
 
 def _loaders_for(table: Any, saved: StoredModel[TorchConfig], options: dict[str, Any]) -> DataLoaders:
-    df, config, history = as_frame(table), saved.config, saved.history
+    df = as_frame(table)
+    config = saved.config
+    history = saved.history
     if config.get_x:
         raise ValueError("The model's texts went through a get_x. In place of a table, pass loaders built in that way.")
     if history.group_col is False or history.group_col in df:
@@ -224,7 +226,7 @@ class Choice(NamedTuple):
         chunker.reads_spelt_out = corpus.chunker.reads_spelt_out
         return loaders_like(dls, replace(corpus, chunker=chunker))
 
-# %% ../../nbs/jobs/00_recipes.ipynb #443cf740
+# %% ../../nbs/jobs/00_recipes.ipynb #4f16fab0
 def choose_encoder(
     dls: DataLoaders,
     candidates: Sequence[Candidate],
@@ -235,10 +237,8 @@ def choose_encoder(
 ) -> Choice:
     "The largest of the `candidates` for which the `budget` has room."
     has_gpu = rank_device(dls.device).type != "cpu"
-    (best, *others), epochs = (
-        [one for one in candidates if has_gpu or not one.needs_gpu],
-        0 if budget.limit else budget.epochs,
-    )
+    best, *others = [one for one in candidates if has_gpu or not one.needs_gpu]
+    epochs = 0 if budget.limit else budget.epochs
     learn = make_learner(best.arch)
     corpus, why = learn.corpus, "It is the largest for this device."
     costs = learn.measure_costs(False, None, corpus, exchange)
@@ -300,7 +300,7 @@ def _has_only(target: Target, saved: Target) -> bool:
         return False
     return not saved.lacks(target.labels) and (bool(target.labels) or target.n_out == saved.n_out)
 
-# %% ../../nbs/jobs/00_recipes.ipynb #42209def
+# %% ../../nbs/jobs/00_recipes.ipynb #e2f5b8ac
 #: A fifth of so few rows is too little for a figure, and too much to spare. Folds cost little while the encoder is
 #: frozen, and otherwise a training run each.
 FEW_WHEN_FROZEN, FEW_TO_TRAIN_AGAIN = 500, 100
@@ -318,7 +318,9 @@ class Recipe:
         new_labels: bool = False,
         **options: Any,
     ) -> None:
-        self.start, self.seed, self.precision = start, seed or 0, precision
+        self.start = start
+        self.seed = seed or 0
+        self.precision = precision
         set_seed(self.seed)
         for_learner = {*signature(longdoc_learner).parameters, *signature(Learner).parameters}
         self.options = {name: options.pop(name) for name in options.keys() & for_learner - {"arch", "path", "splitter"}}
@@ -380,7 +382,8 @@ class Recipe:
 
     def is_few(self, trains_encoder: bool) -> bool:
         "Whether there are few labels, and no split of the user's."
-        corpus, most = corpus_of(self.dls), FEW_TO_TRAIN_AGAIN if trains_encoder else FEW_WHEN_FROZEN
+        corpus = corpus_of(self.dls)
+        most = FEW_TO_TRAIN_AGAIN if trains_encoder else FEW_WHEN_FROZEN
         return len(corpus.keys) < most and not (corpus.has_own_split or self.has_own_share)
 
     def learn_from_all_if_few(self, trains_encoder: bool) -> bool:

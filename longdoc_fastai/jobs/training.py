@@ -229,7 +229,7 @@ def _write_report(evaluation: Evaluation | None, file: Path) -> None:
     else:
         print("There is no report, because too few labelled documents are new to the model.")
 
-# %% ../../nbs/jobs/01_training.ipynb #cf26b75b
+# %% ../../nbs/jobs/01_training.ipynb #cf8c2ee2
 def _check_model_folder(out: Path, recipe: Recipe) -> None:
     corpus = corpus_of(recipe.dls)
     goes_on_in_place = recipe.start is not None and recipe.start.resolve() == out.resolve()
@@ -299,7 +299,8 @@ def train_model(
         costs = learn.measure_costs(with_step=False)
         budget.keep_back(costs.work.unchecked_tokens * (costs.speeds.forward + costs.scorer_speeds.scoring))
     run = replace(run, time_limit=budget.for_each(folds + 1))  # so that the folds' models are like the saved one
-    runs, evaluation = [replace(run, name=f"fold-{fold + 1}") for fold in range(folds)], None
+    runs = [replace(run, name=f"fold-{fold + 1}") for fold in range(folds)]
+    evaluation = None
     if runs:
         del learn
         evaluation = evaluate_folds(

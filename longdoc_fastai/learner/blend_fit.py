@@ -91,7 +91,7 @@ def score_rows(
         found = (found + known[places[places >= 0]])[np.argsort(places >= 0, kind="stable").argsort()]
     return replace(found, keys=rows.short_keys, targets=rows.targets, are_picked=rows.are_picked)
 
-# %% ../../nbs/learner/04_blend_fit.ipynb #f919c6cc
+# %% ../../nbs/learner/04_blend_fit.ipynb #83bd7a5f
 def _familiarities(corpus: Corpus) -> dict[str, Any]:
     unknown = corpus.chunker.tokenizer.unknown
     counts = pair_counts(corpus)
@@ -108,7 +108,8 @@ def make_record(
     corpus: Corpus, validation: ScoredRows | None, history: History | None = None, **facts: Any
 ) -> ValidationRecord:
     "The record of a model that was trained on `corpus`, and gave `validation` for its checked rows."
-    history, train = history or corpus.history_after_training, corpus.train
+    history = history or corpus.history_after_training
+    train = corpus.train
     if history.answers:
         facts |= {"answer_keys": history.answers.lowest_keys, "n_answers": np.array([history.answers.n_answers])}
     if validation is None:
@@ -122,7 +123,7 @@ def make_record(
         **_familiarities(corpus) | facts,
     )
 
-# %% ../../nbs/learner/04_blend_fit.ipynb #c394f9e4
+# %% ../../nbs/learner/04_blend_fit.ipynb #ac17064c
 def renewed_record(
     encoder: EncoderScorer, corpus: Corpus, earlier: ValidationRecord | None, is_same_model: bool
 ) -> ValidationRecord:
@@ -147,7 +148,8 @@ def renewed_record(
 
 def updated_record(encoder: EncoderScorer, corpus: Corpus, kept: KeptRecord | None) -> KeptRecord | None:
     "`kept`, if it still describes the model and the validation rows; or else a new record, if there are any."
-    state, sides = state_of(encoder.backend.model), [side for side in (corpus.train, corpus.valid) if len(side)]
+    state = state_of(encoder.backend.model)
+    sides = [side for side in (corpus.train, corpus.valid) if len(side)]
     is_same_model = kept is not None and kept.state == state
     if kept and sides and kept.record.conclusions is not None:  # a stored record has no labels
         labels = short_keys(corpus.keys), np.concatenate([side.targets for side in sides])
@@ -242,11 +244,12 @@ def report_of(
     report = pd.DataFrame.from_dict(table, "index").dropna(axis=1, how="all")
     return report.rename_axis(columns=f"{len(y):,} {rows} rows")
 
-# %% ../../nbs/learner/04_blend_fit.ipynb #e492f731
+# %% ../../nbs/learner/04_blend_fit.ipynb #67a4a12c
 class _Parts:
     def __init__(self, corpus: Corpus, likelihood: Likelihood, scorers: FittedScorers, has_encoder: bool) -> None:
         self.corpus, self.likelihood, self.scorers = corpus, likelihood, scorers
-        self.present, self.y = torch.from_numpy(corpus.target.present_outputs), torch.from_numpy(corpus.train.targets)
+        self.present = torch.from_numpy(corpus.target.present_outputs)
+        self.y = torch.from_numpy(corpus.train.targets)
         self.guess = likelihood.guess(self.y).float()
         priors = [prior for scorer, _ in scorers.values() for prior in scorer.priors]
         self.stacker = Stacker(likelihood, priors, trust=min(len(self.y) / 400, 1), has_encoder=has_encoder)
@@ -325,7 +328,7 @@ class _Parts:
             encoder.numpy(), (parts * std * self.present).numpy(), (bias * std + mean * (1 - encoder)).numpy()
         )
 
-# %% ../../nbs/learner/04_blend_fit.ipynb #24725a67
+# %% ../../nbs/learner/04_blend_fit.ipynb #37a8c1ed
 def _final_mixes(
     stacker: Stacker, training: PartScores | None, valid: PartScores | None, encoder: Snapshot | None
 ) -> tuple[Mixes, dict[str, Mixed] | None]:
@@ -351,7 +354,8 @@ def fit_blend(
     encoder: Snapshot | None,  # `None` if there was no time to run it
 ) -> FitResult:
     "The blend of the `encoder` with the `scorers`, and all that its figures come from."
-    parts, held_out = _Parts(corpus, likelihood, scorers, encoder is not None), encoder.held_out if encoder else None
+    parts = _Parts(corpus, likelihood, scorers, encoder is not None)
+    held_out = encoder.held_out if encoder else None
     training = parts.of_trials(held_out, slice(1)) if scorers or held_out is not None else None
     valid = parts.of_validation(encoder.checked if encoder else None)
     mixes, of_valid = _final_mixes(parts.stacker, training, valid, encoder)
@@ -362,7 +366,8 @@ def fit_blend(
     history = replace(corpus.history_after_training, answers=KnownAnswers.of(corpus.answer_keys))
     blend = report = validation = scores = None
     if training:
-        mixed, has_all_parts = parts.unseen(training, held_out is not None), held_out is not None or encoder is None
+        mixed = parts.unseen(training, held_out is not None)
+        has_all_parts = held_out is not None or encoder is None
         rows = held_out_rows(
             corpus, likelihood, training.rows.numpy(), mixed["blend"], mixed["words"] if scorers else None
         )
@@ -383,7 +388,7 @@ def fit_blend(
     record = make_record(corpus, validation, history, **facts) if validation or facts else None
     return FitResult(history, blend, threshold, report, record, scores)
 
-# %% ../../nbs/learner/04_blend_fit.ipynb #a2ea2029
+# %% ../../nbs/learner/04_blend_fit.ipynb #911e56c9
 @one_thread()
 def try_scorers(
     corpus: Corpus, likelihood: Likelihood, shows_progress: bool = False
@@ -394,7 +399,9 @@ def try_scorers(
     parts = _Parts(corpus, likelihood, fit_scorers(corpus, likelihood, shows_progress), has_encoder=False)
     if (training := parts.of_trials(None, slice(1))) is None:
         return None, None, None
-    mixed, last, with_half = parts.unseen(training, False)["words"], corpus.inner_folds.trials[-1].layer, None
+    mixed = parts.unseen(training, False)["words"]
+    last = corpus.inner_folds.trials[-1].layer
+    with_half = None
     rows = scored_rows(corpus, likelihood, corpus.train[training.rows.numpy()], mixed, mixed)
     if last and (halves := parts.of_trials(None, slice(last - 1, last + 1))):
         with_half = np.full_like(rows.outputs, np.nan)

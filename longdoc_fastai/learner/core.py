@@ -137,7 +137,7 @@ def _needs_fastais_loop(dl: DataLoader, callbacks: Sequence[Callback]) -> bool:
         return True
     return has_own_transforms(dl) or bool(set(map(type, callbacks)) - _STOCK_CALLBACKS)
 
-# %% ../../nbs/learner/09_core.ipynb #d8d0837d
+# %% ../../nbs/learner/09_core.ipynb #c2ba80e8
 class LongDocLearner(EncoderLearner):
     "A `Learner` for a `ChunkedClassifier`."
 
@@ -170,8 +170,10 @@ class LongDocLearner(EncoderLearner):
         self.dls = dls
         # All data sets of a kind share their default loss, so a change to its threshold would reach other learners.
         super().__init__(dls, model, deepcopy(self._block_loss) if loss_func is None else loss_func, **kwargs)
-        self.words, self.descriptions = words, dict(descriptions or {})
-        self.history, self.initial_weights = history or History(), initial_weights
+        self.words = words
+        self.descriptions = dict(descriptions or {})
+        self.history = history or History()
+        self.initial_weights = initial_weights
         self.lock: Any = threading.RLock()  # `predict` holds it around `get_preds`, which takes it too
         self.equalize_batches()
         self._allow_unknown_flags()
@@ -263,7 +265,8 @@ class LongDocLearner(EncoderLearner):
     @property
     def corpus(self) -> Corpus:
         "The documents and labels of its loaders, with what the model has met."
-        plain, (known, own) = corpus_of(self.dls), self._corpus or (None, None)
+        plain = corpus_of(self.dls)
+        known, own = self._corpus or (None, None)
         if not (
             own and known is plain and own.history is self.history and own.target.descriptions is self.descriptions
         ):
@@ -272,7 +275,9 @@ class LongDocLearner(EncoderLearner):
 
     @property
     def _backend(self) -> TorchBackend:
-        device, mixed, precision = torch.device(self.dls.device), self.find_cb(MixedPrecision), None
+        device = torch.device(self.dls.device)
+        mixed = self.find_cb(MixedPrecision)
+        precision = None
         if mixed and device.type == "cuda":
             precision = torch.bfloat16 if mixed.amp_mode == AMPMode.BF16 else torch.float16
         decoding = (getcallable(self.loss_func, name) for name in ("activation", "decodes"))
@@ -427,7 +432,8 @@ class LongDocLearner(EncoderLearner):
             with self.lock:
                 item = self._text_of(item) if isinstance(item, Path) and rm_type_tfms is None else item
                 return super().predict(item, rm_type_tfms, with_input)
-        text, pipeline = self._text_of(item), self.predictor.pipeline
+        text = self._text_of(item)
+        pipeline = self.predictor.pipeline
         outputs, decoded = (torch.from_numpy(rows)[0] for rows in pipeline.run([pipeline.read(text)]))
         inputs, targets = self.dls.valid_ds.tls
         shown = [inputs.decode(text_input(inputs)[0](text))] if with_input else []
@@ -489,7 +495,7 @@ class LongDocLearner(EncoderLearner):
         super().__setstate__(state)
         self.lock = threading.RLock()
 
-# %% ../../nbs/learner/09_core.ipynb #788c9a01
+# %% ../../nbs/learner/09_core.ipynb #d4cc0d7a
 @patch
 def _earlier_model(self: LongDocLearner, corpus: Corpus) -> EarlierModel | None:
     threshold = self.threshold if self.has_fitted_threshold else None
@@ -502,7 +508,8 @@ def _blend_set_aside(self: LongDocLearner, is_due: bool) -> Iterator[_DueBlend]:
     if self._due_blend and self._due_blend.earlier:  # which a new one would lose
         self._fit_due_blend()
     model, corpus, threshold = self.model, self.corpus, self.stored_threshold
-    before, due = (model.blend, self.history, self._due_blend), _DueBlend(corpus, self._earlier_model(corpus))
+    before = (model.blend, self.history, self._due_blend)
+    due = _DueBlend(corpus, self._earlier_model(corpus))
     self._due_blend = due if self.words and (is_due or model.blend or self._due_blend) else None
     model.blend, self.history, self._is_training = None, corpus.history_after_training, True
     state = state_of(model)
@@ -543,7 +550,7 @@ def _adopt(self: LongDocLearner, result: FitResult, has_chosen_epoch: bool) -> N
             replace(result.record, has_chosen_nothing=not has_chosen_epoch, has_untrained_encoder=is_untrained)
         )
 
-# %% ../../nbs/learner/09_core.ipynb #8ab3e1e3
+# %% ../../nbs/learner/09_core.ipynb #7f67c699
 @patch
 def keep_record(self: LongDocLearner, record: ValidationRecord | None) -> None:
     "Take `record` as that of the model as it is now."
@@ -554,7 +561,8 @@ def keep_record(self: LongDocLearner, record: ValidationRecord | None) -> None:
 def current_record(self: LongDocLearner) -> ValidationRecord | None:
     "The record of the model as it is now."
     with self.lock:
-        encoder, corpus = EncoderScorer(self.backend, self.chunker), self.corpus
+        encoder = EncoderScorer(self.backend, self.chunker)
+        corpus = self.corpus
         if not corpus.target.kind or not all(weight.isfinite().all() for weight in self.model.head.parameters()):
             return None
         if not (kept := updated_record(encoder, corpus, self.kept_record)):
@@ -571,7 +579,7 @@ def adopt_folds(self: LongDocLearner, rows: ScoredRows) -> None:
         replace(record, training=rows[record.validation.places_of(rows.keys) < 0], training_is_current=True)
     )
 
-# %% ../../nbs/learner/09_core.ipynb #31b51cf3
+# %% ../../nbs/learner/09_core.ipynb #f4f02875
 @patch
 def measure_costs(
     self: LongDocLearner,
@@ -581,7 +589,8 @@ def measure_costs(
     exchange: Exchange | None = None,
 ) -> Costs:
     "The time of each phase of `fine_tune`, from probes that change nothing."
-    corpus, backend = corpus or self.corpus, replace(self._backend, device=rank_device(self.dls.device))
+    corpus = corpus or self.corpus
+    backend = replace(self._backend, device=rank_device(self.dls.device))
     if self.ranks:
         exchange = self._exchange._replace(split_docs=self.share_work.split_docs)
     likelihood = self._likelihood(corpus) if self.words else None
@@ -598,7 +607,7 @@ def plan(self: LongDocLearner) -> Plan:
         backend = replace(self._backend, device=rank_device(self.dls.device))
         return plan_fit(backend, self.dls, self.opt_func, self.opt, self.measure_costs)
 
-# %% ../../nbs/learner/09_core.ipynb #a3d49ba9
+# %% ../../nbs/learner/09_core.ipynb #3e8eadf4
 @patch
 def fine_tune(
     self: LongDocLearner,
@@ -633,7 +642,8 @@ def fine_tune(
         self.freeze()
         if freeze_epochs is None and not self.model.has_fixed_vectors:
             freeze_epochs = 1  # vectors that change cannot be stored
-        can_do_without, schedule = budget.limit is not None and _can_do_without_encoder(self), Schedule(0)
+        can_do_without = budget.limit is not None and _can_do_without_encoder(self)
+        schedule = Schedule(0)
 
         with self._blend_set_aside(is_due=True) as (corpus, earlier):
             corpus = budget.plan(corpus, self.model)
@@ -648,7 +658,8 @@ def fine_tune(
                         self, corpus, earlier, schedule, base_lr, lr_mult, freeze_epochs, **options
                     )
                 else:
-                    kept, outcome = self._head_snapshot or _snapshot(self, corpus), "The encoder stayed frozen."
+                    kept = self._head_snapshot or _snapshot(self, corpus)
+                    outcome = "The encoder stayed frozen."
             result = _fit_blend(self, corpus, earlier, scorers, kept)
 
         _finish(self, corpus, result, outcome, has_epochs=bool(schedule.epochs or (kept and freeze_epochs)))
@@ -690,7 +701,7 @@ def _fit_scorers(
         return {}
     return learn.on_one_rank("fit the scorers", partial(fit_scorers, corpus, likelihood, learn._shows_progress))
 
-# %% ../../nbs/learner/09_core.ipynb #8d69823a
+# %% ../../nbs/learner/09_core.ipynb #57734a02
 def _snapshot(learn: LongDocLearner, corpus: Corpus) -> Snapshot:
     learn.model.blend = None  # a `SaveModelCallback` may have loaded an earlier run's
     return Snapshot(learn._encoder.scores(corpus.checked.documents))
@@ -718,7 +729,8 @@ def _train_head(
 
     learn.read_label_names()
     if epochs is None:
-        resuming, how = learn.find_cb(ResumeCallback), head_training(learn, corpus, options.get("wd"))
+        resuming = learn.find_cb(ResumeCallback)
+        how = head_training(learn, corpus, options.get("wd"))
         if resuming:
             return resuming.warm_up_once(warm_up_head, wd=how.wd, max_grad_norm=how.max_grad_norm)
         return warm_up_head()
@@ -756,7 +768,7 @@ def _enter_frozen_model(learn: LongDocLearner, corpus: Corpus, savers: Sequence[
             saver.best = None if math.isnan(score) else score
             saver.last_saved_path = learn.save(saver.fname, with_opt=saver.with_opt)
 
-# %% ../../nbs/learner/09_core.ipynb #e30593a8
+# %% ../../nbs/learner/09_core.ipynb #f6269b3d
 def _train_all_layers(
     learn: LongDocLearner,
     corpus: Corpus,
@@ -768,8 +780,11 @@ def _train_all_layers(
     **options: Any,
 ) -> tuple[Snapshot, str]:
     "Also says which encoder was kept."
-    model, faster = learn.model, learn.find_cb(FasterHead) or FasterHead(1)
-    rates, head_factor, before = learn.lr if base_lr is None else base_lr, faster.factor, encoder_checksum(model)
+    model = learn.model
+    faster = learn.find_cb(FasterHead) or FasterHead(1)
+    rates = learn.lr if base_lr is None else base_lr
+    head_factor = faster.factor
+    before = encoder_checksum(model)
     savers = _savers(learn)
     if not freeze_epochs:  # or they have seen it
         _enter_frozen_model(learn, corpus, savers)
@@ -796,9 +811,11 @@ def _train_all_layers(
     is_as_before = encoder_checksum(model) == before
     return _keep_better(learn, corpus, is_as_before, recentres=freeze_epochs is None and not earlier)
 
-# %% ../../nbs/learner/09_core.ipynb #697aafbe
+# %% ../../nbs/learner/09_core.ipynb #2477d02a
 def _keep_better(learn: LongDocLearner, corpus: Corpus, is_as_before: bool, recentres: bool) -> tuple[Snapshot, str]:
-    frozen, likelihood, scores = learn._head_snapshot, learn._likelihood(corpus), _snapshot(learn, corpus).checked
+    frozen = learn._head_snapshot
+    likelihood = learn._likelihood(corpus)
+    scores = _snapshot(learn, corpus).checked
     trained = Snapshot(scores, frozen.held_out if frozen else None, has_changed=True)
     if is_as_before and learn.find_cb(SaveModelCallback):
         outcome = "No epoch beat its best, so SaveModelCallback went back to the frozen encoder."
@@ -811,15 +828,17 @@ def _keep_better(learn: LongDocLearner, corpus: Corpus, is_as_before: bool, rece
         return frozen, "Training made the encoder worse, so the frozen one was kept."
     return trained, "The trained encoder was kept."
 
-# %% ../../nbs/learner/09_core.ipynb #f80d2249
+# %% ../../nbs/learner/09_core.ipynb #9e8087b5
 def _fit_blend(
     learn: LongDocLearner, corpus: Corpus, earlier: EarlierModel | None, scorers: FittedScorers, kept: Snapshot | None
 ) -> FitResult:
-    likelihood, n_out = learn._likelihood(corpus), learn.model.n_out
+    likelihood = learn._likelihood(corpus)
+    n_out = learn.model.n_out
     if kept and not kept.checked.isfinite().all():
         return FitResult(corpus.history_after_training)
     if likelihood is None:
-        threshold, scores = None, kept.checked if kept and corpus.has_validation else None
+        threshold = None
+        scores = kept.checked if kept and corpus.has_validation else None
         if scores is not None and corpus.target.has_threshold:
             threshold = fitted_threshold(learn.loss_func.activation(scores), torch.from_numpy(corpus.checked.targets))
         return FitResult(corpus.history_after_training, threshold=threshold, scores=scores)
@@ -831,16 +850,18 @@ def _fit_blend(
         kept = Snapshot(kept.checked, learn._encoder.scores(corpus.train.documents)[None], has_changed=True)
     return learn.on_one_rank("go on from the earlier model", partial(go_on, earlier, corpus, likelihood, kept))
 
-# %% ../../nbs/learner/09_core.ipynb #ee047345
+# %% ../../nbs/learner/09_core.ipynb #6a3c6cda
 def _finish(learn: LongDocLearner, corpus: Corpus, result: FitResult, outcome: str, has_epochs: bool) -> None:
     from longdoc_fastai.reports.measuring import score_to_quote
 
     learn._adopt(result, has_chosen_epoch=has_epochs and bool(learn.find_cb(SaveModelCallback | EarlyStoppingCallback)))
-    recorder, loggers = learn.find_cb(Recorder), [] if learn.ranks and learn.ranks.rank else learn.cbs
+    recorder = learn.find_cb(Recorder)
+    loggers = [] if learn.ranks and learn.ranks.rank else learn.cbs
     if recorder and not has_epochs:
         begin_history(recorder, loggers)
     if recorder and recorder.valid_metrics and corpus.target.kind and len(corpus.valid):
-        scores, is_known = torch.empty(len(corpus.valid), learn.model.n_out), np.zeros(len(corpus.valid), bool)
+        scores = torch.empty(len(corpus.valid), learn.model.n_out)
+        is_known = np.zeros(len(corpus.valid), bool)
         if result.scores is not None:
             scores[corpus.checked_rows], is_known[corpus.checked_rows] = result.scores, True
         scores[~is_known] = learn._encoder.scores(corpus.valid.documents[~is_known])
@@ -918,7 +939,7 @@ def embed(self: LongDocLearner, texts: Any, text_col: Hashable | None = None) ->
     "`[documents, width]`: the mean of each document's chunk vectors, for search and clustering."
     return self.predictor.embed(texts, text_col)
 
-# %% ../../nbs/learner/09_core.ipynb #29f4abfc
+# %% ../../nbs/learner/09_core.ipynb #5f12d867
 @patch
 def explain(
     self: LongDocLearner,
@@ -936,7 +957,8 @@ def explain(
         raise TypeError("explain takes one document. Call it for each, or use Sections([...]) for the parts of one.")
     read, kept = self._text_of(text), self.kept_record
     about = about_page(self.history.arch, self.chunker.arch, text.name if isinstance(text, Path) else "")
-    original, record = text if isinstance(text, str | Sections) else read, kept.record if kept else None
+    original = text if isinstance(text, str | Sections) else read
+    record = kept.record if kept else None
     pipeline, threshold = self.predictor.pipeline, self.stored_threshold.value
     return explain_text(pipeline, self.backend.head_gradient, read, label, original, record, threshold, about)
 
@@ -983,7 +1005,7 @@ def _try_scorers(self: LongDocLearner, with_curve: bool) -> tuple[Any, ...]:
     folds = replace(corpus.all_folds, has_curve=with_curve)
     return try_scorers(corpus.with_folds(folds), likelihood, self._shows_progress)
 
-# %% ../../nbs/learner/09_core.ipynb #3f9004a8
+# %% ../../nbs/learner/09_core.ipynb #9d1edb87
 @patch
 def evaluate(
     self: LongDocLearner,
@@ -1017,7 +1039,8 @@ def doubtful_labels(
     from longdoc_fastai.reports.measuring import doubts_in
 
     record = self.current_record()
-    known, keys = record.all_rows if record else None, self.corpus.train.short_keys
+    known = record.all_rows if record else None
+    keys = self.corpus.train.short_keys
     if len(keys) and not (known and (known.places_of(keys) >= 0).mean() > 0.99):  # the scorers' folds serve then
         by_words = self._try_scorers(False)[0]
         known = by_words + known if by_words and known else by_words or known
@@ -1102,7 +1125,7 @@ def export_onnx(
         print(repr(check))
     return check
 
-# %% ../../nbs/learner/09_core.ipynb #db095baf
+# %% ../../nbs/learner/09_core.ipynb #00b0a451
 @patch
 def export_form(self: LongDocLearner, value: Any) -> Any:
     if value is not self:
@@ -1139,8 +1162,12 @@ def _export_state(self: LongDocLearner) -> dict[str, Any]:
 def take_export_state(self: LongDocLearner, state: dict[str, Any]) -> None:
     "Become the learner that was exported."
     self.__dict__ |= state["attributes"]
-    self.lock, self._loss_func, self.descriptions = threading.RLock(), state["loss_func"], state["descriptions"]
-    self.history, self.words, self.blend_report = History(state["arch"]), state["fits_words"], state["blend_report"]
+    self.lock = threading.RLock()
+    self._loss_func = state["loss_func"]
+    self.descriptions = state["descriptions"]
+    self.history = History(state["arch"])
+    self.words = state["fits_words"]
+    self.blend_report = state["blend_report"]
     if state["record"]:
         self.keep_record(ValidationRecord.from_arrays(state["record"]))
     self._allow_unknown_flags()

@@ -41,7 +41,7 @@ from ..scoring.likelihood import Likelihood
 from ..scoring.word_fit import disk_bytes
 from ..text.chunks import PAD, Chunker, Document
 
-# %% ../../nbs/learner/06_costs.ipynb #bc9bd7b5
+# %% ../../nbs/learner/06_costs.ipynb #0cac8025
 class Probe:
     "Training steps that change nothing, and their times."
 
@@ -91,8 +91,10 @@ class Probe:
 @contextmanager
 def probing(backend: TorchBackend) -> Iterator[None]:
     "After this block the model's buffers, its mode, what is frozen, and the random state are as before."
-    model, device = backend.model.to(backend.device), backend.device
-    was_training, buffers = model.training, {buffer: buffer.clone() for buffer in model.buffers()}
+    model = backend.model.to(backend.device)
+    device = backend.device
+    was_training = model.training
+    buffers = {buffer: buffer.clone() for buffer in model.buffers()}
     were_trained = {parameter: parameter.requires_grad for parameter in model.parameters()}
     try:
         with (
@@ -179,12 +181,13 @@ def measure_speeds(
                 parameter.requires_grad_()
         return model.attempt(lambda: _measure(Probe(backend, opt_func), chunker, documents, bs, with_step))
 
-# %% ../../nbs/learner/06_costs.ipynb #93decc13
+# %% ../../nbs/learner/06_costs.ipynb #cc1849a9
 def loader_seconds(dl: DataLoader) -> float:
     "For one document."
     state = random.getstate()
     with torch.random.fork_rng(devices=[]):
-        own, start = dl.new(shuffle=False, num_workers=0), perf_counter()
+        own = dl.new(shuffle=False, num_workers=0)
+        start = perf_counter()
         n_documents = sum(len(batch[0]) for batch in islice(own, 4))
     random.setstate(state)
     return (perf_counter() - start) / max(n_documents, 1)
@@ -200,13 +203,16 @@ class ScorerSpeeds(NamedTuple):
 @one_thread()
 def measure_scorers(corpus: Corpus, likelihood: Likelihood) -> ScorerSpeeds:
     "On about 150,000 tokens."
-    rows, fitting, scoring = corpus.rows_to_learn(150_000), {}, 0.0
+    rows = corpus.rows_to_learn(150_000)
+    fitting = {}
+    scoring = 0.0
     sample = corpus.with_folds(Folds(corpus.inner_folds.of_row).only(rows))
     _ = pieces_of(corpus.chunker.tokenizer), sample.sources  # which are found once, however many rows there are
     for name, kind in SCORERS.items():
         start = perf_counter()
         if scorer := kind.fit(sample, likelihood, False)[0]:
-            fitting[name], start = (perf_counter() - start) / kind.tokens_to_fit(sample), perf_counter()
+            fitting[name] = (perf_counter() - start) / kind.tokens_to_fit(sample)
+            start = perf_counter()
             for document in corpus.train.documents[rows[:20]]:
                 scorer.scores(corpus.chunker.rows(document))
             scoring += (perf_counter() - start) / corpus.token_counts[rows[:20]].sum()
@@ -224,7 +230,8 @@ class Exchange(NamedTuple):
     @classmethod
     def measure(cls, ranks: Ranks, split_docs: bool = False) -> "Exchange":
         "Every rank must call this."
-        values, times = torch.zeros(2**19, device=ranks.device), [math.inf] * 2
+        values = torch.zeros(2**19, device=ranks.device)
+        times = [math.inf] * 2
         for _ in range(3):
             for i, work in enumerate((lambda: ranks.meet("time a meeting"), lambda: ranks.total(values))):
                 start = perf_counter()
@@ -240,7 +247,7 @@ def in_words(seconds: float) -> str:
         return f"{seconds:.1f} s"
     return f"{seconds / 60:.1f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
 
-# %% ../../nbs/learner/06_costs.ipynb #e3461029
+# %% ../../nbs/learner/06_costs.ipynb #6cdf0cbb
 @dataclass(frozen=True)
 class Work:
     "How much there is to do."
@@ -260,7 +267,8 @@ class Work:
     @classmethod
     def of(cls, corpus: Corpus, global_bs: int) -> "Work":
         train, valid = np.split(corpus.token_counts, [len(corpus.train)])
-        checked, closing = int(valid[corpus.checked_rows].sum()), recentring_sample(corpus).documents
+        checked = int(valid[corpus.checked_rows].sum())
+        closing = recentring_sample(corpus).documents
         return cls(
             int(train.sum()),
             int(valid.sum()),
@@ -519,17 +527,20 @@ def _measure_memory(probe: Probe, dls: DataLoaders, optimizer: Any) -> dict[str,
     needs_replay = model.backprop_frac < 1 or int((x != PAD).sum()) > model.token_budget
     return _memory_parts(probe, optimizer, before, peak.bytes, needs_replay and not model.has_fixed_vectors)
 
-# %% ../../nbs/learner/06_costs.ipynb #288e6d89
+# %% ../../nbs/learner/06_costs.ipynb #41708b46
 def plan_fit(
     backend: TorchBackend, dls: DataLoaders, opt_func: Any, optimizer: Any, find_costs: Callable[[], Costs]
 ) -> Plan:
     "Probe what a fit will cost. `optimizer` is the learner's own, if it has one yet."
-    chunker, device, model = chunker_of(dls), backend.device, backend.model
+    chunker = chunker_of(dls)
+    device = backend.device
+    model = backend.model
     with probing(backend):
         memory = model.attempt(lambda: _measure_memory(Probe(backend, opt_func), dls, optimizer))
     costs = find_costs()
     documents = [*documents_of(dls.train), *documents_of(dls.valid)]
-    n_tokens, vectors = [len(document.ids) for document in documents], 4 * model.width * costs.work.n_chunks
+    n_tokens = [len(document.ids) for document in documents]
+    vectors = 4 * model.width * costs.work.n_chunks
     features = disk_bytes(costs.work.train_tokens) if costs.scorers else 0
     files = features, vectors * (vectors > MOST_VECTOR_BYTES), memory["weights_mb"] * MB  # one after the other
     return Plan(

@@ -78,7 +78,7 @@ def fused_adam(
     "Adam with decoupled weight decay."
     return FusedAdam(params, [], lr=lr, mom=mom, sqr_mom=sqr_mom, eps=eps, wd=wd)
 
-# %% ../../nbs/learner/00_encoder_learner.ipynb #1376a281
+# %% ../../nbs/learner/00_encoder_learner.ipynb #400618ab
 def default_lr(width: int) -> float:
     "The peak learning rate for an encoder of that `width`."
     return 0.0256 / width
@@ -95,7 +95,8 @@ class FasterHead(Callback):
     @contextmanager
     def unless_per_group(self, lr: Any) -> Iterator[None]:
         "Within this block it does nothing if `lr` gives each group's rate, though they be equal."
-        was_off, self.is_off = self.is_off, self.is_off or isinstance(lr, slice) or np.size(lr) > 1
+        was_off = self.is_off
+        self.is_off = self.is_off or isinstance(lr, slice) or np.size(lr) > 1
         try:
             yield
         finally:
@@ -122,7 +123,7 @@ def _check_fits(state: Any, own: Any, file: Any) -> None:
             f"{wanted.get(name, 'missing')}. Use the same arch, and a file that save_encoder wrote."
         )
 
-# %% ../../nbs/learner/00_encoder_learner.ipynb #dc430c73
+# %% ../../nbs/learner/00_encoder_learner.ipynb #04671cbc
 def texts_fingerprint(dl: DataLoader) -> bytes:
     "A hash of the tokens and chunks of all documents."
     return fingerprint([fingerprint([document.ids, document.spans]) for document in documents_of(dl)])
@@ -136,7 +137,8 @@ def labels_fingerprint(dl: DataLoader) -> bytes:
     transform = target_transform(rows)
     if transform is None:
         return fingerprint(list(map(fingerprint, rows)))
-    later, prints = rows.tfms.fs[rows.tfms.fs.index(transform) :], []
+    later = rows.tfms.fs[rows.tfms.fs.index(transform) :]
+    prints = []
     for value in inputs_of(transform, rows):  # fastai's transforms are slow, and most labels repeat
         key = fingerprint(value)
         if key not in known:
@@ -167,7 +169,7 @@ def _adapt(callback: Callback) -> None:
     if isinstance(callback, TrackerCallback) and callback.monitor.split("_")[-1] in _ERRORS:
         callback.comp, callback.min_delta = np.less, -abs(callback.min_delta)
 
-# %% ../../nbs/learner/00_encoder_learner.ipynb #648d855b
+# %% ../../nbs/learner/00_encoder_learner.ipynb #c301a7ea
 class _RedoBatch(Exception):
     pass
 
@@ -273,7 +275,8 @@ class EncoderLearner(EqualizedLearner):
 
     def check_fit(self, n_epoch: int = 0) -> None:
         "Refuse a fit that cannot work, with the callbacks that the learner has."
-        train, accumulation = self.dls.train, self.find_cb(GradientAccumulation)
+        train = self.dls.train
+        accumulation = self.find_cb(GradientAccumulation)
         if not len(train):
             raise ValueError(
                 f"There is no training batch: there are {len(self.dls.train_ds)} training rows, with bs={train.bs} and "
@@ -290,7 +293,8 @@ class EncoderLearner(EqualizedLearner):
 
     def count_steps(self, n_epoch: int) -> int:
         "Those of the optimizer, in a fit of so many epochs."
-        n_batches, accumulation = len(self.own_share(self.dls.train)), self.find_cb(GradientAccumulation)
+        n_batches = len(self.own_share(self.dls.train))
+        accumulation = self.find_cb(GradientAccumulation)
         batches_a_step = math.ceil(accumulation.n_acc / math.ceil(self.dls.train.n / n_batches)) if accumulation else 1
         return n_epoch * n_batches // batches_a_step
 

@@ -86,7 +86,7 @@ def _token_budget(model: ChunkedClassifier, dls: DataLoaders, asked: Any, max_by
     estimate = MemoryEstimate(model, chunker.chunk_len, rank_device(dls.device), batch_chunks)
     return choose_budget(estimate, asked if isinstance(asked, str) else int(asked), max_bytes)
 
-# %% ../../nbs/learner/10_factory.ipynb #5b3901fe
+# %% ../../nbs/learner/10_factory.ipynb #a9e37fe9
 def longdoc_learner(
     dls: DataLoaders,
     pool: str | nn.Module | None = None,
@@ -140,7 +140,8 @@ def longdoc_learner(
     if arch is None and _names_an_encoder(pool, chunker):
         arch, pool = pool, None  # type: ignore[assignment]
     source = Path(arch if isinstance(arch, str | Path) else chunker.arch)
-    n_out, corpus = _check_data(dls, n_out, has_fixed_labels=is_saved_model(source)), corpus_of(dls)
+    n_out = _check_data(dls, n_out, has_fixed_labels=is_saved_model(source))
+    corpus = corpus_of(dls)
     described = corpus.target.descriptions if descriptions is None else descriptions
     corpus = replace(corpus, target=replace(corpus.target, n_out=n_out, descriptions=described))
     pool = _chosen_head(pool, chunk_pool, corpus, bool(descriptions))

@@ -40,7 +40,7 @@ class EarlierModel(NamedTuple):
         scorers: dict[str, Any] = {name: scorer.without_rare() for name, scorer in blend.scorers.items()}
         return cls(replace(blend, scorers=scorers), threshold) if all(scorers.values()) else None
 
-# %% ../../nbs/learner/05_going_on.ipynb #65ae1e1d
+# %% ../../nbs/learner/05_going_on.ipynb #6a753f0c
 class _Join:
     "Two vocabularies as one."
 
@@ -48,7 +48,8 @@ class _Join:
         self, buckets: tuple[np.ndarray, np.ndarray], idfs: tuple[np.ndarray, np.ndarray], share: float = 1
     ) -> None:
         self.parts, self.buckets = buckets, np.union1d(*buckets)
-        earlier, self.new_idf = self._placed(idfs[0], 0), self._placed(idfs[1], 1)
+        earlier = self._placed(idfs[0], 0)
+        self.new_idf = self._placed(idfs[1], 1)
         self.idf = np.where(earlier > 0, earlier, (self.new_idf - math.log(share)) * (self.new_idf > 0)).astype(
             np.float32
         )
@@ -82,7 +83,8 @@ def _average_words(earlier: WordScorer, new: WordScorer, share: np.ndarray) -> W
 
 def _average_sentences(earlier: SentenceScorer, new: SentenceScorer, share: np.ndarray) -> SentenceScorer:
     one, other = earlier.vocabulary, new.vocabulary
-    join, of_questions = _Join((one.buckets, other.buckets), (one.idf, other.idf)), np.zeros(new.finder.shape[1])
+    join = _Join((one.buckets, other.buckets), (one.idf, other.idf))
+    of_questions = np.zeros(new.finder.shape[1])
     np.maximum.at(of_questions, new.searches, share)
     clues, bias = (_between(earlier.reader[part], new.reader[part], share) for part in (0, 2))
     return replace(
@@ -110,7 +112,7 @@ def _averaged(blend: Blend, corpus: Corpus, likelihood: Likelihood, n_earlier: n
             scorers[name] = _AVERAGES[name](scorers[name], new, _share_of_new_rows(corpus, n_earlier))
     return replace(blend, scorers=scorers)
 
-# %% ../../nbs/learner/05_going_on.ipynb #53b3e962
+# %% ../../nbs/learner/05_going_on.ipynb #7039e2f1
 def _offsets(blend: Blend, corpus: Corpus, rows: LabelledDocuments) -> np.ndarray:
     return np.concatenate([blend.offsets(corpus.chunker.rows(document)[None]) for document in rows.documents])
 
@@ -118,7 +120,8 @@ def _offsets(blend: Blend, corpus: Corpus, rows: LabelledDocuments) -> np.ndarra
 def _corrected(
     blend: Blend, corpus: Corpus, likelihood: Likelihood, head_scores: Tensor, n_earlier: np.ndarray
 ) -> Blend:
-    words, sample = blend.scorers["words"], corpus.rows_to_learn(MOST_PASSAGE_TOKENS)
+    words = blend.scorers["words"]
+    sample = corpus.rows_to_learn(MOST_PASSAGE_TOKENS)
     assert isinstance(words, WordScorer)
     rows, idf, present = corpus.train[sample], words.whole.idf, corpus.target.present_outputs
     found = (ngrams_of(corpus.chunker.rows(document)).among(words.places).features for document in rows.documents)
@@ -127,14 +130,16 @@ def _corrected(
         torch.from_numpy(blend.mix(head_scores[sample].numpy(), _offsets(blend, corpus, rows)))
     )
     shares = np.exp(1 - idf) * (idf > 0)
-    usual, change = torch.from_numpy(shares * idf / np.sqrt(shares @ idf**2)), torch.zeros(words.whole.weights.shape)
+    usual = torch.from_numpy(shares * idf / np.sqrt(shares @ idf**2))
+    change = torch.zeros(words.whole.weights.shape)
 
     penalty = torch.from_numpy(0.01 + 2 * _share_of_new_rows(corpus, n_earlier) ** 2).float()
     firmness = torch.from_numpy(n_earlier / 10).float()
 
     def find_gradient() -> float:
         scores = (before + torch.from_numpy(features @ change.numpy() * present)).requires_grad_()
-        loss, drift = likelihood.loss(scores, torch.from_numpy(rows.targets)), usual @ change
+        loss = likelihood.loss(scores, torch.from_numpy(rows.targets))
+        drift = usual @ change
         (gradient,) = torch.autograd.grad(loss, scores)
         of_loss = torch.from_numpy(features.T @ gradient.numpy() * present)
         change.grad = of_loss + penalty * change + usual.outer(firmness * drift)
@@ -145,12 +150,13 @@ def _corrected(
     whole = words.whole._replace(weights=(words.whole.weights + change.numpy() / weight_of_view).astype(np.float32))
     return replace(blend, scorers=blend.scorers | {"words": replace(words, whole=whole)})
 
-# %% ../../nbs/learner/05_going_on.ipynb #3bcb8d1e
+# %% ../../nbs/learner/05_going_on.ipynb #da1dfd59
 def _in_earlier_units(likelihood: Likelihood, blend: Blend) -> Likelihood:
     "A scorer of numbers works in units of its training targets, which the blend's weights show."
     own, alone = copy(likelihood), blend.weights_without_encoder
     if not likelihood.higher_is_better:
-        own.mean, own.std = torch.tensor(alone.bias), torch.tensor(alone.parts.sum(axis=0)).clamp(min=1e-12)
+        own.mean = torch.tensor(alone.bias)
+        own.std = torch.tensor(alone.parts.sum(axis=0)).clamp(min=1e-12)
     return own
 
 
@@ -164,8 +170,11 @@ def _side_by_side(blend: Blend, corpus: Corpus, rows: LabelledDocuments, head_sc
 def go_on(earlier: EarlierModel, corpus: Corpus, likelihood: Likelihood, encoder: Snapshot) -> FitResult:
     "`fit_blend`, for an `earlier` model. The `held_out` of the `encoder` has its scores for all training rows."
     assert encoder.held_out is not None
-    likelihood, of_training = _in_earlier_units(likelihood, earlier.blend), encoder.held_out[0]
-    folds, is_new, words = replace(corpus.inner_folds, has_curve=False), corpus.is_new, earlier.blend.scorers["words"]
+    likelihood = _in_earlier_units(likelihood, earlier.blend)
+    of_training = encoder.held_out[0]
+    folds = replace(corpus.inner_folds, has_curve=False)
+    is_new = corpus.is_new
+    words = earlier.blend.scorers["words"]
     assert isinstance(words, WordScorer)
     was_learnt = np.asarray(words.whole.weights.any(axis=0))  # unlike a question that had no answers
     n_earlier = corpus.n_missing_documents * was_learnt
@@ -182,15 +191,17 @@ def go_on(earlier: EarlierModel, corpus: Corpus, likelihood: Likelihood, encoder
         )
 
     def figures(scores: np.ndarray, y: np.ndarray, name: str) -> tuple[dict[str, Mixed], Any]:
-        parts, thresholds = (
-            likelihood.standard(torch.from_numpy(scores)),
-            torch.full([len(y)], earlier.threshold or np.nan),
-        )
+        parts = likelihood.standard(torch.from_numpy(scores))
+        thresholds = torch.full([len(y)], earlier.threshold or np.nan)
         mixed = {name: Mixed(parts[:, i], thresholds) for i, name in enumerate(("encoder", "words", "blend"))}
         of_encoder = parts[:, 0] * torch.tensor(blend.weights.encoder)
         return mixed, report_of(likelihood, mixed, torch.from_numpy(y), (of_encoder, parts[:, 2] - of_encoder), name)
 
-    blend, report, validation, scores, facts = learnt(folds.rows), None, None, None, {}
+    blend = learnt(folds.rows)
+    report = None
+    validation = None
+    scores = None
+    facts = {}
     if is_new.any() and not encoder.has_changed and (layers := folds.scores(run)) is not None:
         rows = np.flatnonzero(is_new & np.isfinite(layers[0, :, 2, 0]))
         if len(rows):
@@ -201,7 +212,8 @@ def go_on(earlier: EarlierModel, corpus: Corpus, likelihood: Likelihood, encoder
             }
     if corpus.has_validation:
         found = _side_by_side(blend, corpus, corpus.checked, encoder.checked)
-        (mixed, report), scores = figures(found, corpus.checked.targets, "validation"), torch.from_numpy(found[:, 2])
+        mixed, report = figures(found, corpus.checked.targets, "validation")
+        scores = torch.from_numpy(found[:, 2])
         validation = scored_rows(corpus, likelihood, corpus.checked, mixed["blend"], mixed["words"])
     known = corpus.history.answers  # without a record of them, the documents' hashes stand in
     history = replace(corpus.history_after_training, answers=known and known.with_keys(corpus.answer_keys))

@@ -40,7 +40,7 @@ from longdoc_fastai.model.encoders import (
 from ..model.kernels import use_quick_dropout
 from ..text.chunks import PAD
 
-# %% ../../nbs/learner/11_language_model.ipynb #f32d7c91
+# %% ../../nbs/learner/11_language_model.ipynb #1d991dd3
 class ChunkLanguageModel(nn.Module):
     "Scores each token of the vocabulary at each place: `[chunks, tokens]` to `[chunks, tokens, vocabulary]`."
 
@@ -81,7 +81,8 @@ class ChunkLanguageModel(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = x.as_subclass(Tensor)
-        ids, mask = x.masked_fill(x == PAD, pad_id_of(self.network)), (x != PAD).long()
+        ids = x.masked_fill(x == PAD, pad_id_of(self.network))
+        mask = (x != PAD).long()
         # Each family has a head of its own, so the places are chosen on the way to it.
         with self.encoder.register_forward_hook(self._keep_places):
             return self.network(input_ids=ids, attention_mask=mask)[0]

@@ -46,7 +46,7 @@ from ..model.heads import LogSumExpHead, Rescaled, hide_padding
 from ..scoring.likelihood import LEAST_POSITIVES, as_rightly_absent, best_threshold, hide_unknown, micro_f1
 from ..text.chunks import PAD, Document
 
-# %% ../../nbs/learner/01_losses.ipynb #d4b47f17
+# %% ../../nbs/learner/01_losses.ipynb #b45ae665
 class TargetLoss(nn.Module):
     "`loss`, decoding as the fastai loss `like` does."
 
@@ -66,7 +66,8 @@ class TargetLoss(nn.Module):
         self.like.thresh = value
 
     def forward(self, scores: Tensor, targets: Tensor) -> Tensor:
-        scores, targets = scores.as_subclass(Tensor), targets.as_subclass(Tensor)
+        scores = scores.as_subclass(Tensor)
+        targets = targets.as_subclass(Tensor)
         if targets.is_floating_point() and targets.numel() == scores.numel():
             targets = targets.view_as(scores)
         if self.reduction == "none":
@@ -180,7 +181,7 @@ class FitThreshold(Callback):
         if sum((targets > 0).sum() for _, targets in batches) >= LEAST_POSITIVES:
             self.adopt(best_threshold(*map(torch.cat, zip(*batches, strict=True))))
 
-# %% ../../nbs/learner/01_losses.ipynb #bb365f85
+# %% ../../nbs/learner/01_losses.ipynb #544c26d3
 def balanced_loss(target: Target, y: torch.Tensor) -> Any:
     "The target's loss, with weights against the imbalance of the training targets `y`."
     if isinstance(target, OneLabel):
@@ -190,20 +191,22 @@ def balanced_loss(target: Target, y: torch.Tensor) -> Any:
         raise ValueError(
             "class_weights (--class-weights) is for one label or several, and not for questions or numbers."
         )
-    positives, negatives = (y > 0).sum(dim=0), (y == 0).sum(dim=0)
+    positives = (y > 0).sum(dim=0)
+    negatives = (y == 0).sum(dim=0)
     return BCEWithLogitsLossFlat(pos_weight=(negatives / positives.clamp(min=1)).clamp(0.01, 100))
 
-# %% ../../nbs/learner/01_losses.ipynb #112c484d
+# %% ../../nbs/learner/01_losses.ipynb #5036c819
 def marks_loss(head: nn.Module, vectors: Tensor, mask: Tensor, marked: Tensor) -> Tensor:
     "The loss, summed over the documents and outputs for which any chunk is `marked [documents, chunks, outputs]`."
     if isinstance(head, LogSumExpHead):
         scores = head.chunk_scores(vectors, mask)
     else:
         scores = head(vectors.flatten(0, 1)[:, None], torch.ones_like(mask).view(-1, 1)).unflatten(0, mask.shape)
-    scores, counts = hide_padding(scores, mask), marked | ~marked.any(dim=1, keepdim=True)
+    scores = hide_padding(scores, mask)
+    counts = marked | ~marked.any(dim=1, keepdim=True)
     return (scores.logsumexp(dim=1) - scores.masked_fill(~counts, -torch.inf).logsumexp(dim=1)).sum()
 
-# %% ../../nbs/learner/01_losses.ipynb #e3d9e58c
+# %% ../../nbs/learner/01_losses.ipynb #1edef1f0
 class MarkedChunks:
     "The outputs for which each chunk of the training documents is marked."
 
@@ -217,7 +220,8 @@ class MarkedChunks:
 
     def in_document(self, rows: np.ndarray, encoded: np.ndarray) -> np.ndarray:
         "`[chunks, outputs]`, for a document whose target is `encoded`."
-        marked, given = np.zeros((len(rows), self.target.n_out), bool), set(self.target.outputs_in(encoded.ravel()))
+        marked = np.zeros((len(rows), self.target.n_out), bool)
+        given = set(self.target.outputs_in(encoded.ravel()))
         for chunk in np.flatnonzero(rows[:, 0] != PAD):
             marked[chunk, list(given & self.outputs.get(chunk_key(rows[chunk]), set()))] = True
         return marked
@@ -227,7 +231,7 @@ class MarkedChunks:
         "Of one document's marks, so that a mark counts as much as a label does in the mean loss."
         return 1 / (len(self.target.groups) or self.target.n_out)
 
-# %% ../../nbs/learner/01_losses.ipynb #6318921b
+# %% ../../nbs/learner/01_losses.ipynb #f07a7539
 class LearnFromMarks(Callback):
     "Adds the loss of the marked passages to the gradient. The loss that is shown stays that of the labels."
 
@@ -263,7 +267,9 @@ class LearnFromMarks(Callback):
         self.stop_listening()
         if not inputs or not self._marks or not self._marked.any():
             return
-        (vectors, mask), dl, share = inputs, self.learn.dl, 1 / len(self._marked)
+        vectors, mask = inputs
+        dl = self.learn.dl
+        share = 1 / len(self._marked)
         if isinstance(dl, ShardedDL) and dl.n_shares > 1:  # the ranks' gradients are averaged
             share = dl.ranks.world / dl.step.deal.n_rows
         with torch.autocast(vectors.device.type, enabled=False):
@@ -316,7 +322,7 @@ class FitLossScale(Callback):
                 stacklevel=1,
             )
 
-# %% ../../nbs/learner/01_losses.ipynb #c2f3c121
+# %% ../../nbs/learner/01_losses.ipynb #da1d8731
 _IGNORE_TRUE_NEGATIVES = {"f1_score", "fbeta_score", "precision_score", "recall_score", "jaccard_score"}
 
 
@@ -331,7 +337,8 @@ class AtThreshold(AccumMetric):
     def value(self) -> float | None:
         if not self.preds:
             return None
-        given, wanted = self._loss_func.decodes(torch.cat(self.preds)), torch.cat(self.targs)
+        given = self._loss_func.decodes(torch.cat(self.preds))
+        wanted = torch.cat(self.targs)
         if given.dtype == torch.bool and (wanted < 0).any():
             given, wanted = self._without_unknown(given.as_subclass(Tensor), wanted.as_subclass(Tensor))
         if not isinstance(self.func, AccumMetric):
@@ -392,9 +399,10 @@ class CheckMetrics(Callback):
         if not self.learn.is_fitting:
             self._check(self.learn.dl)
 
-# %% ../../nbs/learner/01_losses.ipynb #65687331
+# %% ../../nbs/learner/01_losses.ipynb #f509af4d
 def _share_of_answers(given: Tensor, wanted: Tensor, are_right: bool) -> float:
-    given, wanted = given.as_subclass(Tensor), wanted.as_subclass(Tensor)
+    given = given.as_subclass(Tensor)
+    wanted = wanted.as_subclass(Tensor)
     return float(((given == wanted) == are_right)[wanted >= 0].float().mean())
 
 
@@ -405,7 +413,7 @@ def over_questions(metric: Any) -> Any:
     share = partial(_share_of_answers, are_right=metric is fastai.metrics.accuracy)
     return AtThreshold(share, flatten=False, name=metric.__name__)
 
-# %% ../../nbs/learner/01_losses.ipynb #f3cb11b5
+# %% ../../nbs/learner/01_losses.ipynb #5c80d1da
 class ClassificationInterpretation(fastai.interpret.ClassificationInterpretation):
     "As in fastai, and for several labels or questions too."
 
@@ -419,7 +427,8 @@ class ClassificationInterpretation(fastai.interpret.ClassificationInterpretation
         if not (target.choices or target.has_threshold):
             return super().print_classification_report()
         _, wanted, given = self.learn.get_preds(dl=self.dl, with_decoded=True, act=None if target.choices else self.act)
-        wanted, given = wanted.as_subclass(Tensor), given.as_subclass(Tensor)
+        wanted = wanted.as_subclass(Tensor)
+        given = given.as_subclass(Tensor)
         given, wanted = (
             (given[wanted >= 0], wanted[wanted >= 0]) if target.choices else as_rightly_absent(given, wanted)
         )
@@ -443,13 +452,16 @@ def usual_metrics(kind: str | None) -> list[Metric]:
         return [over_questions(fastai.metrics.accuracy)]
     return [] if name is None else [MicroF1() if name == "micro_f1" else mk_metric(vars(fastai.metrics)[name])]
 
-# %% ../../nbs/learner/01_losses.ipynb #488fcb8b
+# %% ../../nbs/learner/01_losses.ipynb #1bae9be4
 class OneBatch:
     "`learn`, as if it had just scored these rows."
 
     def __init__(self, learn: Learner, scores: Tensor, targets: Tensor) -> None:
         device = torch.device(learn.dls.device)
-        self._learn, self.pred, self.y, self.training = learn, scores.to(device), targets.to(device), False
+        self._learn = learn
+        self.pred = scores.to(device)
+        self.y = targets.to(device)
+        self.training = False
         self.yb = (self.y,)
         if isinstance(learn.loss_func, nn.Module):  # fastai moves its weights only when it runs its loop
             learn.loss_func.to(device)

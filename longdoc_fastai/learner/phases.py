@@ -202,10 +202,11 @@ class Snapshot:
     def from_state(cls, state: Mapping[str, Any]) -> "Snapshot":
         return cls(state["scores"]["checked"], state["scores"]["held_out"]).with_weights(state["weights"])
 
-# %% ../../nbs/learner/03_phases.ipynb #ea006ef3
+# %% ../../nbs/learner/03_phases.ipynb #f5c7efd1
 def has_got_worse(likelihood: Likelihood, before: Tensor, after: Tensor, y: Tensor) -> bool:
     "Whether the scores `after` some training fit `y` worse than those `before` it."
-    before, after = likelihood.standard(before), likelihood.standard(after)
+    before = likelihood.standard(before)
+    after = likelihood.standard(after)
     if not (before.isfinite().all() and after.isfinite().all()):
         return bool(before.isfinite().all())
     change = likelihood.score(after, y) - likelihood.score(before, y)
@@ -222,12 +223,13 @@ def has_collapsed(likelihood: Likelihood, before: Tensor, after: Tensor, y: Tens
     has_kept_half = now * then > then**2 / 2 and bool(after.isfinite().all())
     return not has_kept_half and has_got_worse(likelihood, before, after, y)
 
-# %% ../../nbs/learner/03_phases.ipynb #5cb86225
+# %% ../../nbs/learner/03_phases.ipynb #a24abff5
 def keep_the_better(
     model: torch.nn.Module, frozen: Snapshot, trained: Snapshot, corpus: Corpus, likelihood: Likelihood
 ) -> Snapshot:
     "Give `model` the `frozen` weights again if it has got worse. Returns the snapshot of the model that is kept."
-    y, compare = torch.from_numpy(corpus.checked.targets), has_got_worse if corpus.has_validation else has_collapsed
+    y = torch.from_numpy(corpus.checked.targets)
+    compare = has_got_worse if corpus.has_validation else has_collapsed
     if frozen.file is None or not compare(likelihood, frozen.checked, trained.checked, y):
         return trained
     model.load_state_dict(frozen.weights() or {})
@@ -243,7 +245,7 @@ def keep_the_better(
     )
     return frozen
 
-# %% ../../nbs/learner/03_phases.ipynb #59e11452
+# %% ../../nbs/learner/03_phases.ipynb #13878dec
 MOST_VECTOR_BYTES = 256 * MB
 
 
@@ -251,7 +253,9 @@ class ChunkVectors:
     "The `[chunks, width]` vectors of documents of these `lengths`, which `file` has in turn."
 
     def __init__(self, file: IO[bytes], lengths: np.ndarray, width: int, device: torch.device) -> None:
-        self.file, self.lengths, self.starts = file, lengths, lengths.cumsum() - lengths
+        self.file = file
+        self.lengths = lengths
+        self.starts = lengths.cumsum() - lengths
         self.width, self.device = width, device
 
     def _of_like_length(self, rows: np.ndarray) -> Iterator[list[int]]:
@@ -273,7 +277,7 @@ class ChunkVectors:
                 self.file.readinto(place[: self.lengths[row]])  # type: ignore[attr-defined]
             yield group, send(torch.from_numpy(vectors), self.device), send(torch.from_numpy(mask), self.device)
 
-# %% ../../nbs/learner/03_phases.ipynb #c032373b
+# %% ../../nbs/learner/03_phases.ipynb #f51894e8
 class HeadTraining(NamedTuple):
     "How a head is trained."
 
@@ -298,7 +302,8 @@ def _batch_loss(head: nn.Module, vectors: ChunkVectors, batch: np.ndarray, how: 
 
 
 def _shuffled(rows: np.ndarray, how: HeadTraining) -> Iterator[np.ndarray]:
-    rng, weights = np.random.default_rng(0), None if how.row_weights is None else how.row_weights[rows] + 1e-12
+    rng = np.random.default_rng(0)
+    weights = None if how.row_weights is None else how.row_weights[rows] + 1e-12
     for _ in range(how.epochs):
         order = rng.permutation(rows) if weights is None else rng.choice(rows, len(rows), p=weights / weights.sum())
         yield from np.split(order, range(how.bs, len(rows), how.bs))
@@ -310,7 +315,8 @@ def fit_head(head: nn.Module, vectors: ChunkVectors, rows: np.ndarray, how: Head
     parameters = [parameter for parameter in head.parameters() if parameter.requires_grad]
     if not parameters:
         return
-    optimizer, n_steps = fused_adam(parameters, how.lr, wd=how.wd), how.epochs * math.ceil(len(rows) / how.bs)
+    optimizer = fused_adam(parameters, how.lr, wd=how.wd)
+    n_steps = how.epochs * math.ceil(len(rows) / how.bs)
     for parameter in norm_bias_params(head):
         optimizer.state[parameter]["do_wd"] = False
     head.train()
@@ -341,7 +347,7 @@ def head_scores(head: nn.Module, vectors: ChunkVectors, rows: np.ndarray) -> Ten
                 found.update(zip(group, head(inputs, mask).cpu(), strict=True))
     return torch.stack([found[row] for row in rows.tolist()])
 
-# %% ../../nbs/learner/03_phases.ipynb #f9f8e41c
+# %% ../../nbs/learner/03_phases.ipynb #3ec2215e
 def warm_up_epochs(n_batches: int) -> int:
     "Enough epochs for about 600 steps, and at most 30."
     return min(math.ceil(600 / n_batches), 30)
@@ -356,7 +362,10 @@ def has_own_transforms(dl: DataLoader) -> bool:
 
 
 def _loss_of(learn: EncoderLearner, corpus: Corpus) -> Callable[[Tensor, list[int]], Tensor]:
-    device, loss_func, dl, y = torch.device(learn.dls.device), learn.loss_func, learn.dls.train, None
+    device = torch.device(learn.dls.device)
+    loss_func = learn.loss_func
+    dl = learn.dls.train
+    y = None
     if hasattr(loss_func, "to"):  # its class weights
         loss_func.to(device)
     if corpus.target.kind and not has_own_transforms(dl):
@@ -375,7 +384,8 @@ def _loss_of(learn: EncoderLearner, corpus: Corpus) -> Callable[[Tensor, list[in
 
 
 def _loss_of_marks(corpus: Corpus) -> Callable[[nn.Module, Tensor, Tensor, list[int]], Tensor]:
-    marks, pairs = MarkedChunks(corpus), zip(corpus.train.documents, corpus.train.targets, strict=True)
+    marks = MarkedChunks(corpus)
+    pairs = zip(corpus.train.documents, corpus.train.targets, strict=True)
     marked = [torch.from_numpy(marks.in_document(corpus.chunker.rows(document), y)) for document, y in pairs]
 
     def loss(head: nn.Module, vectors: Tensor, mask: Tensor, rows: list[int]) -> Tensor:
@@ -387,7 +397,9 @@ def _loss_of_marks(corpus: Corpus) -> Callable[[nn.Module, Tensor, Tensor, list[
 
 def head_training(learn: EncoderLearner, corpus: Corpus, wd: float | None) -> HeadTraining:
     "How the head of `learn` is warmed up. `wd` is the decay that `fine_tune` was given, if any."
-    head, train, clipping = traits_of(learn.model.head), learn.dls.train, learn.find_cb(GradientClip)
+    head = traits_of(learn.model.head)
+    train = learn.dls.train
+    clipping = learn.find_cb(GradientClip)
     bs = train.bs * (learn.ranks.world if learn.ranks and not learn.share_work.split_docs else 1)
     decay = next(one for one in (wd, learn.wd, head.warm_up_wd) if one is not None)
     return HeadTraining(
@@ -401,7 +413,7 @@ def head_training(learn: EncoderLearner, corpus: Corpus, wd: float | None) -> He
         vars(train).get("wgts"),
     )
 
-# %% ../../nbs/learner/03_phases.ipynb #90962ccf
+# %% ../../nbs/learner/03_phases.ipynb #9dfd3c22
 def _train_heads(
     model: Any,
     vectors: ChunkVectors,
@@ -421,7 +433,8 @@ def _train_heads(
         head = fitted(initial.new_head(model.head), trial.train_rows)
         return model.with_absent(head_scores(head, vectors, trial.test_rows)).numpy()
 
-    n_train, earlier = len(corpus.train), random_state(vectors.device)
+    n_train = len(corpus.train)
+    earlier = random_state(vectors.device)
     try:
         held_out = corpus.inner_folds.only(None).scores(run) if initial else None
         fitted(model.head, np.arange(n_train))
@@ -442,7 +455,8 @@ def warm_up(
     "Train the head on the frozen encoder."
     model, ranks, documents = encoder.backend.model, encoder.ranks, [*corpus.train.documents, *corpus.checked.documents]
     lengths = np.array([len(corpus.chunker.kept_spans(document)) for document in documents])
-    rounds, is_first = encoder.rounds(lengths), not (ranks and ranks.rank)
+    rounds = encoder.rounds(lengths)
+    is_first = not (ranks and ranks.rank)
     n_steps = len(rounds) + 1 + (len(corpus.inner_folds.trials) if initial else 0)
     steps = range(n_steps if shows_progress and is_first else 0)
     tick = partial(next, with_progress(steps, len(steps), "Warming up the head"), None)

@@ -51,7 +51,7 @@ def to_builtin(value: Any) -> Any:
         return (tuple if isinstance(value, tuple) else list)(map(to_builtin, value))
     return value
 
-# %% ../../nbs/learner/02_resume.ipynb #d2a5aaf0
+# %% ../../nbs/learner/02_resume.ipynb #b48099a1
 def _data_facts(learn: EncoderLearner) -> Iterator[tuple[str, Any]]:
     for name, dl in zip(("training", "validation"), learn.dls.loaders, strict=False):
         yield f"number of {name} rows", len(dl.dataset)
@@ -76,7 +76,8 @@ def _loss_weights(loss: Any) -> list[Any]:
 def run_settings(learn: EncoderLearner) -> dict[str, Any]:
     "The data, the model and the loss, which decide the course of any phase."
     model, train, chunker = learn.model, learn.dls.train, learn.chunker
-    mixed, config = learn.find_cb(MixedPrecision), model.encoder.config.to_dict()
+    mixed = learn.find_cb(MixedPrecision)
+    config = model.encoder.config.to_dict()
     settings = chunker.settings | dict(_data_facts(learn))
     del settings["max_chars"]
     settings |= learn.task_settings()
@@ -203,12 +204,14 @@ def set_training(learn: EncoderLearner, state: Mapping[str, Any]) -> None:
         learn.scaler.load_state_dict(state["loss_scale"])
     learn.set_task_state(state)
 
-# %% ../../nbs/learner/02_resume.ipynb #2e09e6a2
+# %% ../../nbs/learner/02_resume.ipynb #3c8fd304
 class _Termination:
     "Notes a SIGTERM that comes while `learn` is fitting."
 
     def __init__(self, learn: EncoderLearner) -> None:
-        self.learn, self.pid, self.is_requested = learn, os.getpid(), False
+        self.learn = learn
+        self.pid = os.getpid()
+        self.is_requested = False
         self.is_listening = threading.current_thread() is threading.main_thread()
         if self.is_listening:
             self.earlier = signal.signal(signal.SIGTERM, self._handle) or signal.SIG_DFL
@@ -224,7 +227,7 @@ class _Termination:
             self.is_listening = False
             signal.signal(signal.SIGTERM, self.earlier)
 
-# %% ../../nbs/learner/02_resume.ipynb #37928538
+# %% ../../nbs/learner/02_resume.ipynb #28c1a912
 class ResumeCallback(Callback):
     """Saves a run at intervals, on SIGTERM and after each fit, and continues it if the checkpoint is there.
 
@@ -270,9 +273,13 @@ class ResumeCallback(Callback):
         "Start a phase. Returns the checkpoint, if that has come as far."
         settings = run_settings(self.learn) | settings
         if self._was_cut_short:  # in this process, as in Jupyter: either that phase is run again, or all of them are
-            self._fits, self._has_caught_up = self._fits[:-1] if self._fits[-1] == settings else [], False
+            self._fits = self._fits[:-1] if self._fits[-1] == settings else []
+            self._has_caught_up = False
         self._fits.append(settings)
-        self._was_cut_short, self._resumed, self._rows, self._saved_at = True, None, [], monotonic()
+        self._was_cut_short = True
+        self._resumed = None
+        self._rows = []
+        self._saved_at = monotonic()
         checkpoint = None if self._has_caught_up else self._read()
         self._has_caught_up = checkpoint is None or len(checkpoint["fits"]) == len(self._fits)
         return checkpoint

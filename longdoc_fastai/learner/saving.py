@@ -179,7 +179,7 @@ def form_of(value: Any) -> Any:
     form = _FORMS.get(type(value))
     return form(value) if form else None
 
-# %% ../../nbs/learner/08_saving.ipynb #268227f5
+# %% ../../nbs/learner/08_saving.ipynb #2c2ee1db
 @dataclass(frozen=True)
 class ModelToSave:
     "All that a folder holds of a learner."
@@ -193,7 +193,9 @@ class ModelToSave:
     record: ValidationRecord | None  # As it is stored
 
     def _config(self) -> ModelConfig:
-        model, corpus, chunker = self.backend.model, self.corpus, chunker_of(self.dls)
+        model = self.backend.model
+        corpus = self.corpus
+        chunker = chunker_of(self.dls)
         check_no_rare_text(model.blend, self.record)
         return ModelConfig(
             arch=corpus.history.arch or without_folder(chunker.arch),

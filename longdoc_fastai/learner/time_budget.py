@@ -57,7 +57,7 @@ def quicker_ways(costs: Costs, asked: Schedule) -> str:
         "and arch='auto' in LongDocClassifier and longdoc train chooses one."
     )
 
-# %% ../../nbs/learner/07_time_budget.ipynb #747bcf88
+# %% ../../nbs/learner/07_time_budget.ipynb #d80a45c7
 MOST_EPOCHS = 3
 USUAL_SECONDS = 3600  # For a job that chooses its encoder, where the user has set no limit
 LEEWAY = 1.15  # For the first pass. It has taken a fifth longer than its probe said
@@ -81,11 +81,11 @@ class Budget:
         is_a_number = isinstance(time_limit, Real) and not isinstance(time_limit, bool)
         if time_limit is not None and not (is_a_number and 0 < time_limit < math.inf):
             raise ValueError(f"time_limit is a number of seconds above 0, such as 600; not {time_limit!r}.")
-        self.limit, self.epochs = (
-            agree("share the time limit", lambda: time_limit),
-            MOST_EPOCHS if epochs is None else epochs,
-        )
-        self.ends_at, self._measure, self._agree = monotonic() + (time_limit or USUAL_SECONDS), measure, agree
+        self.limit = agree("share the time limit", lambda: time_limit)
+        self.epochs = MOST_EPOCHS if epochs is None else epochs
+        self.ends_at = monotonic() + (time_limit or USUAL_SECONDS)
+        self._measure = measure
+        self._agree = agree
 
     @classmethod
     def of_job(cls, time_limit: float | None, epochs: int | None, chooses_encoder: bool, usual_epochs: int) -> "Budget":
@@ -121,7 +121,8 @@ class Budget:
         "`corpus`, with the folds that there is time for. Without a limit, only say if the fit will be long."
         if self.limit is None:
             if may_take_long(int(corpus.token_counts.sum()), count_layer_weights(model), self.epochs):
-                costs, asked = self._measured(corpus, self.epochs > 0), Schedule(self.epochs, model.backprop_frac)
+                costs = self._measured(corpus, self.epochs > 0)
+                asked = Schedule(self.epochs, model.backprop_frac)
                 if costs.whole(asked) > LONG_FIT:
                     self._agree("say so", lambda: warnings.warn(quicker_ways(costs, asked), stacklevel=5))
             return corpus

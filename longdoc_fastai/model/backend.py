@@ -49,7 +49,7 @@ from ..storage.record import ValidationRecord
 from ..text.chunks import Chunker, Document
 from ..text.tokens import is_saved_model
 
-# %% ../../nbs/model/07_backend.ipynb #62a53ddc
+# %% ../../nbs/model/07_backend.ipynb #5fdf6e1f
 @dataclass(frozen=True)
 class TorchBackend:
     "Runs a `ChunkedClassifier`."
@@ -113,7 +113,8 @@ class TorchBackend:
     def has_usual_answers(self, target: Target, threshold: Any) -> bool:
         "Whether it makes of some scores what the usual loss of `target` would. If not, its loss is part of the model."
         scores = np.random.default_rng(0).normal(size=(8, target.n_out)).astype(np.float32)
-        found, usual = self.activate(scores), target.activate(scores)
+        found = self.activate(scores)
+        usual = target.activate(scores)
         if found.shape != usual.shape or not np.allclose(found, usual, atol=1e-5):
             return False
         return np.array_equal(self.decode(usual).ravel(), target.decode(usual, threshold).ravel())
@@ -159,7 +160,7 @@ def load_head(model: ChunkedClassifier, saved: StoredModel[TorchConfig]) -> None
             f"The weights in {saved.folder} don't fit this pool. Build it as for training. {error}"
         ) from error
 
-# %% ../../nbs/model/07_backend.ipynb #f3c1885b
+# %% ../../nbs/model/07_backend.ipynb #986974b4
 class _OnnxLSTM(nn.Module):
     def __init__(self, lstm: Any) -> None:
         super().__init__()
@@ -170,7 +171,8 @@ class _OnnxLSTM(nn.Module):
         self.weights = nn.ParameterList(one[None] for one in (inputs, hidden, torch.cat(biases)))
 
     def forward(self, states: Tensor) -> tuple[Tensor]:
-        inputs, shape = [states.transpose(0, 1), *self.weights], (states.shape[1], 1, 1, self.size)
+        inputs = [states.transpose(0, 1), *self.weights]
+        shape = (states.shape[1], 1, 1, self.size)
         found = torch.onnx.ops.symbolic(
             "LSTM", inputs, {"hidden_size": self.size}, dtype=states.dtype, shape=shape, version=_OPSET
         )
@@ -199,7 +201,7 @@ class _Head(nn.Module):
     def forward(self, vectors: Tensor) -> Tensor:
         return self.head(vectors, torch.ones_like(vectors[:, :, 0], dtype=torch.bool))
 
-# %% ../../nbs/model/07_backend.ipynb #6b5313a3
+# %% ../../nbs/model/07_backend.ipynb #f0b74545
 _OPSET = 18
 
 
@@ -236,7 +238,8 @@ def _write_graph(module: nn.Module, name: str, example: Tensor, file: Path) -> N
 def quantize(file: Path) -> None:
     "Turn the graph in `file` into int8."
     onnx_runtime()
-    onnx, quantization = import_extra("onnx", "onnx"), import_extra("onnxruntime.quantization", "onnx")
+    onnx = import_extra("onnx", "onnx")
+    quantization = import_extra("onnxruntime.quantization", "onnx")
     graph = onnx.load(file)
     del graph.graph.value_info[:]  # the quantizer's own shapes would conflict with these
     weights = file.with_name(f"{file.name}.data")
@@ -253,7 +256,8 @@ def write_graphs(model: ChunkedClassifier, chunk_len: int, folder: Path) -> None
     for module in ("onnx", "onnxscript"):
         import_extra(module, "onnx")
     copy = cpu_copy(model)
-    copy.encoder, copy.adapter = copy.adapter.merged() if copy.adapter else copy.encoder, None
+    copy.encoder = copy.adapter.merged() if copy.adapter else copy.encoder
+    copy.adapter = None
     with _quietly():
         copy.encoder.set_attn_implementation("eager")
     _replace_lstms(copy)
@@ -308,7 +312,7 @@ def _check_float(own: DocumentPipeline, exported: DocumentPipeline) -> ExportChe
         )
     return check
 
-# %% ../../nbs/model/07_backend.ipynb #5e246f7f
+# %% ../../nbs/model/07_backend.ipynb #016b769d
 def write_export(
     folder: Path,
     backend: TorchBackend,
@@ -321,7 +325,8 @@ def write_export(
     "Write the export into `folder`, whole or not at all."
     if is_saved_model(folder) and not holds_export(folder):
         raise FileExistsError(f"{folder} holds a saved model, which the export would replace. Choose another folder.")
-    own, checks = DocumentPipeline(chunker, replace(backend, precision=None), shared.target), []
+    own = DocumentPipeline(chunker, replace(backend, precision=None), shared.target)
+    checks = []
     chunking = shared.chunking | {"clean": chunker.clean}
 
     def write_files(new: Path) -> dict[str, Any]:
@@ -334,10 +339,8 @@ def write_export(
         if int8:
             quantize(new / ENCODER_GRAPH)
         if int8 or documents:
-            tried, kind = (
-                documents or list(map(chunker.cut, _made_up(chunker))),
-                "documents" if documents else "made-up texts",
-            )
+            tried = documents or list(map(chunker.cut, _made_up(chunker)))
+            kind = "documents" if documents else "made-up texts"
             checks.append(_compare(own, exported_pipeline(export, chunking), tried, kind)[0])
         return settings
 

@@ -134,7 +134,7 @@ def _check_head(head: nn.Module, width: int, n_out: int) -> None:
 # %% ../../nbs/model/06_classifier.ipynb #8023ec9b
 T = TypeVar("T")
 
-# %% ../../nbs/model/06_classifier.ipynb #0c237360
+# %% ../../nbs/model/06_classifier.ipynb #a2009cc1
 #: Runs an encoding function on chunks in its own way, given the length of each. `split_docs` spreads them over ranks.
 Spread = Callable[[Callable[[Tensor], Tensor], Tensor, list[int]], Tensor]
 
@@ -177,17 +177,22 @@ class ChunkedClassifier(nn.Module):
         super().__init__()
         check_model_options(pool, chunk_pool, backprop_frac, cache_vectors)
         use_quick_dropout(encoder)
-        self.backprop_frac, self.vector_cache = backprop_frac, VectorCache() if cache_vectors else None
+        self.backprop_frac = backprop_frac
+        self.vector_cache = VectorCache() if cache_vectors else None
         self.encoder, self.width, self.token_budget = encoder, encoder.config.hidden_size, token_budget
         self.n_out, self.chunk_pool = n_out, CHUNK_POOLS[chunk_pool](self.width)
         if dense:
-            self.chunk_pool, self.width = Projected(self.chunk_pool, dense), len(dense[-1].bias)
+            self.chunk_pool = Projected(self.chunk_pool, dense)
+            self.width = len(dense[-1].bias)
         self.head = HEADS[pool](self.width, n_out) if isinstance(pool, str) else pool
         self.may_skip_parameters = not isinstance(pool, str)  # which DDP must be told
         if not isinstance(pool, str):
             _check_head(pool, self.width, n_out)
         self.spread: Spread | None = None
-        self.prompt, self.absent, self.adapter, self.recovery = prompt or Prompt(), tuple(absent), adapter, recovery
+        self.prompt = prompt or Prompt()
+        self.absent = tuple(absent)
+        self.adapter = adapter
+        self.recovery = recovery
         self._layer_groups = layer_groups(encoder)
         self._has_global_attention = "global_attention_mask" in signature(encoder.forward).parameters
 
@@ -277,7 +282,8 @@ class ChunkedClassifier(nn.Module):
         if self.prompt.ids:
             chunks = torch.from_numpy(self.prompt.added_to(chunks.numpy()))
         is_real = chunks != PAD
-        ids, mask = send(chunks.long().masked_fill(~is_real, pad_id_of(self.encoder)), device), send(is_real, device)
+        ids = send(chunks.long().masked_fill(~is_real, pad_id_of(self.encoder)), device)
+        mask = send(is_real, device)
         # Without a mask, flash attention can be used.
         is_full = device.type != "cpu" and attention_implementation(self.encoder) == "longdoc" and is_real.all()
         return self.embed_padded(ids, mask, needs_mask=not is_full)
@@ -289,7 +295,8 @@ class ChunkedClassifier(nn.Module):
             inputs["global_attention_mask"] = torch.zeros_like(ids)
             inputs["global_attention_mask"][:, 0] = 1
         with allowing_attention_dropout(ids.device):
-            states, first = self.encoder(**inputs)[0], self.prompt.n_unpooled
+            states = self.encoder(**inputs)[0]
+            first = self.prompt.n_unpooled
         with torch.autocast(ids.device.type, enabled=False):
             return self.chunk_pool(states[:, first:].float(), mask[:, first:])
 

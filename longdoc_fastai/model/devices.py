@@ -115,12 +115,14 @@ def device_name(device: torch.device) -> str:
     gpu = gpu_module(device)
     return gpu.get_device_name(device) if gpu else f"{device.type} ({platform.machine()})"
 
-# %% ../../nbs/model/00_devices.ipynb #b6b8ba0b
+# %% ../../nbs/model/00_devices.ipynb #a66aa619
 class PeakMemory:
     "After the block, `bytes` is the most memory that was in use on `device` during it."
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self.bytes, self._done = device, 0, threading.Event()
+        self.device = device
+        self.bytes = 0
+        self._done = threading.Event()
 
     def __enter__(self) -> "PeakMemory":
         if gpu := gpu_module(self.device):

@@ -157,7 +157,7 @@ def length_limit(config: PreTrainedConfig) -> int | None:
     limit = getattr(config, "max_position_embeddings", 0)
     return limit if limit > 0 else None
 
-# %% ../../nbs/model/05_encoders.ipynb #e0a3fb3c
+# %% ../../nbs/model/05_encoders.ipynb #eecb5d7f
 class EncoderChunker(Chunker):
     "Cuts documents into chunks for the encoder `arch`."
 
@@ -176,7 +176,8 @@ class EncoderChunker(Chunker):
                 f"arch must be a hub name or a folder here, not a {type(arch).__name__}: it names the tokenizer too. "
                 "Pass a model of your own to the learner, as longdoc_learner(dls, arch=model)."
             )
-        self.arch, self.revision = str(Path(arch).resolve() if Path(arch).is_dir() else arch), revision
+        self.arch = str(Path(arch).resolve() if Path(arch).is_dir() else arch)
+        self.revision = revision
         config = load_config(self.arch, revision)
         limit = length_limit(config)
         if chunk_len is None:
@@ -208,7 +209,7 @@ def _check_embeddings(tokenizer: DocumentTokenizer, n_embeddings: int) -> None:
             "`model.resize_token_embeddings(len(tokenizer))`, and save both in one folder."
         )
 
-# %% ../../nbs/model/05_encoders.ipynb #9a6a79aa
+# %% ../../nbs/model/05_encoders.ipynb #31f584f6
 def load_encoder(
     arch: str | Path,  # A hub name or a folder
     overrides: Mapping[str, Any] | None = None,  # Values to change in its configuration
@@ -229,7 +230,8 @@ def load_pretrained(
     arch: str | Path, overrides: Mapping[str, Any] | None, revision: str | None, auto_class: Any = None
 ) -> tuple[PreTrainedModel, Any]:
     "The model of `arch`, by default without a head, and the set of the weights that its files lack."
-    config, overrides = load_config(arch, revision), dict(overrides or {})
+    config = load_config(arch, revision)
+    overrides = dict(overrides or {})
     attention = overrides.pop("attn_implementation", None)
     settings = config.to_dict()
     check_options(overrides, [*settings, *config.attribute_map], f"The config of {str(arch)!r}")
@@ -416,7 +418,7 @@ def _dense_layer(arch: str, revision: str | None, step: dict[str, Any]) -> Dense
         raise ValueError(f"{arch} lacks the weights of its step {step['path']}. Copy the model again.")
     return DenseLayer(state["linear.weight"], state.get("linear.bias"), activation == "Tanh")
 
-# %% ../../nbs/model/05_encoders.ipynb #cb0b0498
+# %% ../../nbs/model/05_encoders.ipynb #45d222a7
 class Pooling(NamedTuple):
     "The way from a chunk to its vector."
 
@@ -471,14 +473,15 @@ def named_pooling(chunker: EncoderChunker, arch: Any, config: PreTrainedConfig) 
     dense = [_dense_layer(*source, step) for step in later_steps]
     # The space at its end belongs to the first token of the text.
     text = _prompt_in(_read(*source, "config_sentence_transformers.json")).removesuffix(" ")
-    ids, position = chunker.tokenizer.encode(text)[0].tolist(), len(chunker.tokenizer.prefix)
+    ids = chunker.tokenizer.encode(text)[0].tolist()
+    position = len(chunker.tokenizer.prefix)
     limit = length_limit(config)
     if limit and chunker.chunk_len + len(ids) > limit:
         raise ValueError(f"The prompt {text!r} needs room in each chunk. Use chunk_len={limit - len(ids)} or less.")
     is_left_out = ids and pool in ("mean", "max") and not pooling.get("include_prompt", True)
     return Pooling(pool, Prompt(ids, position, position + len(ids) if is_left_out else 0), dense)
 
-# %% ../../nbs/model/05_encoders.ipynb #8b31c3d6
+# %% ../../nbs/model/05_encoders.ipynb #5f40f4be
 LORA_LR_MULT = 10  # an adapter starts at zero, and has few weights to move
 
 
@@ -496,8 +499,10 @@ def _add_in_place(layer: Any, states: Tensor) -> Tensor:
     "A LoRA layer's `forward`. peft's own frees three large tensors, whose space a CPU's small ones then split up."
     if layer.merged or layer.disable_adapters or not states.is_cpu or torch.is_autocast_enabled("cpu"):
         return type(layer).forward(layer, states)
-    (name,), rows = layer.active_adapters, states.flatten(end_dim=-2)
-    low, result = layer.lora_A[name](rows), layer.base_layer(rows)
+    (name,) = layer.active_adapters
+    rows = states.flatten(end_dim=-2)
+    low = layer.lora_A[name](rows)
+    result = layer.base_layer(rows)
     return result.addmm_(low, layer.lora_B[name].weight.T, alpha=layer.scaling[name]).unflatten(0, states.shape[:-1])
 
 

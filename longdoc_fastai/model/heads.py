@@ -85,13 +85,14 @@ class TokenMean(nn.Module):
     def forward(self, states: Tensor, mask: Tensor) -> Tensor:
         return masked_mean(states, mask)
 
-# %% ../../nbs/model/04_heads.ipynb #5a08eb17
+# %% ../../nbs/model/04_heads.ipynb #ce35e1e6
 class TokenLSTM(nn.Module):
     "The last real state of each direction of an LSTM over the tokens."
 
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.width, self.lstm = width, BiLSTM(width, (width + 1) // 2)
+        self.width = width
+        self.lstm = BiLSTM(width, (width + 1) // 2)
 
     def forward(self, states: Tensor, mask: Tensor) -> Tensor:
         forwards, backwards = self.lstm(states, mask)
@@ -261,13 +262,14 @@ class LabelMatchHead(LogSumExpHead):
 def _direction(vectors: Tensor) -> Tensor:
     return vectors * (vectors.square().sum(dim=-1, keepdim=True) + 1e-3).rsqrt()  # smooth at zero
 
-# %% ../../nbs/model/04_heads.ipynb #2abb054e
+# %% ../../nbs/model/04_heads.ipynb #a7177a4e
 class LSTMHead(Head):
     "Reads the chunks in both directions."
 
     def __init__(self, width: int, n_out: int) -> None:
         super().__init__()
-        self.lstm, self.pool = BiLSTM(width, _HIDDEN), AttentionHead(2 * _HIDDEN, n_out)
+        self.lstm = BiLSTM(width, _HIDDEN)
+        self.pool = AttentionHead(2 * _HIDDEN, n_out)
 
     def forward(self, vectors: Tensor, mask: Tensor) -> Tensor:
         return self.pool(torch.cat(self.lstm(vectors, mask), dim=-1), mask)
@@ -276,7 +278,7 @@ class LSTMHead(Head):
     def output_bias(self) -> Tensor:
         return self.pool.output_bias
 
-# %% ../../nbs/model/04_heads.ipynb #7ba08390
+# %% ../../nbs/model/04_heads.ipynb #dc68c226
 class TransformerHead(Head):
     "Lets every chunk attend to every other, knowing their positions."
 
@@ -288,7 +290,8 @@ class TransformerHead(Head):
         self.feed_forward = nn.Sequential(
             nn.LayerNorm(_HIDDEN), nn.Linear(_HIDDEN, 2 * _HIDDEN), nn.GELU(), nn.Linear(2 * _HIDDEN, _HIDDEN)
         )
-        self.norm, self.pool = nn.LayerNorm(_HIDDEN), AttentionHead(_HIDDEN, n_out)
+        self.norm = nn.LayerNorm(_HIDDEN)
+        self.pool = AttentionHead(_HIDDEN, n_out)
 
     def forward(self, vectors: Tensor, mask: Tensor) -> Tensor:
         states = self.project(vectors) + _sinusoids(mask.shape[1], vectors.device)

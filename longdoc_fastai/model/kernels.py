@@ -71,7 +71,7 @@ def allowing_attention_dropout(device: torch.device) -> AbstractContextManager[A
     "Within this block, attention with dropout works on `device`."
     return _AttentionWrittenOut() if device.type in _NO_FUSED_DROPOUT else nullcontext()
 
-# %% ../../nbs/model/02_kernels.ipynb #9142ddb3
+# %% ../../nbs/model/02_kernels.ipynb #5f7d0266
 def _attention(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **options: Any
 ) -> tuple[Tensor, None]:
@@ -83,7 +83,8 @@ def _attention(
             return AttentionInterface()["sdpa"](module, query, key, value, mask, **options)
     if mask is not None and mask.dtype == torch.bool:
         mask = query.new_zeros(mask.shape).masked_fill_(~mask, torch.finfo(query.dtype).min)
-    query, parts = query * (options.get("scaling") or query.shape[-1] ** -0.5), []
+    query = query * (options.get("scaling") or query.shape[-1] ** -0.5)
+    parts = []
     n_heads = max(1, 2**19 // (len(query) * query.shape[2] ** 2))
     for queries, keys, values in zip(*(states.split(n_heads, dim=1) for states in (query, key, value)), strict=True):
         scores = queries @ keys.mT if mask is None else queries @ keys.mT + mask

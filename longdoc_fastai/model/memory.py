@@ -71,7 +71,7 @@ def _saved_bytes(model: Any, length: int) -> int:
         for module in checkpointed:
             vars(module)["gradient_checkpointing"] = True
 
-# %% ../../nbs/model/01_memory.ipynb #cdefc828
+# %% ../../nbs/model/01_memory.ipynb #da06725e
 #: Freed activations don't all go back to the system, and the backward pass has temporaries of its own.
 _CPU_SLACK, _GPU_SLACK = 2.5, 1.25
 _WORKSPACE = 200 * MB  # kernels, thread pools and scratch memory, which the first step loads
@@ -99,7 +99,9 @@ class MemoryEstimate:
         device: torch.device,
         batch_chunks: int = 0,  # The chunks of the largest batch, padding included
     ) -> None:
-        self.device, self.chunk_len, self.chunk_bytes = device, chunk_len, chunk_activation_bytes(model, chunk_len)
+        self.device = device
+        self.chunk_len = chunk_len
+        self.chunk_bytes = chunk_activation_bytes(model, chunk_len)
         self.on_gpu = gpu_module(device) is not None
         sizes = [parameter.nbytes for group in model.parameter_groups() for parameter in group]
         to_move = sum(parameter.nbytes for parameter in model.parameters()) * self.on_gpu
@@ -183,7 +185,7 @@ def is_out_of_memory(error: BaseException) -> bool:
         return True
     return isinstance(error, RuntimeError) and any(words in str(error) for words in _FAILED_ALLOCATIONS)
 
-# %% ../../nbs/model/01_memory.ipynb #46318ce4
+# %% ../../nbs/model/01_memory.ipynb #729981ea
 _SMALLER_CHUNK = [
     "a shorter chunk_len, which still reads every token",
     "learn.to_fp16() or learn.to_bf16(), on a GPU",
@@ -266,7 +268,8 @@ class Recovery:
             raise out_of_memory_error(
                 model, f"Not even one chunk of {self.chunk_len} tokens fits", _SMALLER_CHUNK, failure
             )
-        budget, model.token_budget = model.token_budget, max(model.token_budget // 2, self.chunk_len)
+        budget = model.token_budget
+        model.token_budget = max(model.token_budget // 2, self.chunk_len)
         if not self.has_warned:
             self.has_warned = True
             warnings.warn(
@@ -275,10 +278,11 @@ class Recovery:
                 stacklevel=2,
             )
 
-# %% ../../nbs/model/01_memory.ipynb #f9dc0a33
+# %% ../../nbs/model/01_memory.ipynb #1c145376
 def out_of_memory_error(model: Any, problem: str, remedies: list[str], failure: str) -> torch.OutOfMemoryError:
     "The error for a `failure` that no budget mends. Its own `remedies` come before those for the model's size."
-    device, weights = next(model.parameters()).device, sum(p.nbytes for p in model.parameters())
+    device = next(model.parameters()).device
+    weights = sum(p.nbytes for p in model.parameters())
     remedies = [*remedies, "learn.freeze_to(-3), which trains the top two layers only", "a smaller arch"]
     return torch.OutOfMemoryError(
         f"{problem} on {device_name(device)}, where this process holds {used_bytes(device) / MB:,.0f} MB and "

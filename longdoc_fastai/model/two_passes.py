@@ -73,13 +73,15 @@ def plan_micro_batches(
             replayed.append(batch)
     return replayed, kept
 
-# %% ../../nbs/model/03_two_passes.ipynb #20738cf9
+# %% ../../nbs/model/03_two_passes.ipynb #c2ff71b4
 class _Conditions:
     "The random and autocast state of `device` at this moment."
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self.random_state = device, random_state(device)
-        self.enabled, self.dtype = torch.is_autocast_enabled(device.type), torch.get_autocast_dtype(device.type)
+        self.device = device
+        self.random_state = random_state(device)
+        self.enabled = torch.is_autocast_enabled(device.type)
+        self.dtype = torch.get_autocast_dtype(device.type)
 
     def autocast(self) -> torch.autocast:
         return torch.autocast(self.device.type, self.dtype, self.enabled, cache_enabled=False)
@@ -122,7 +124,7 @@ def draw_by_size(sizes: np.ndarray, n_drawn: int, start: float) -> tuple[np.ndar
     drawn = np.flatnonzero(np.diff(np.floor(start + chances.cumsum()), prepend=0))
     return drawn, 1 / chances[drawn]
 
-# %% ../../nbs/model/03_two_passes.ipynb #8691a709
+# %% ../../nbs/model/03_two_passes.ipynb #e5baf8d0
 class _Passes:
     "One batch of chunks on its way through the encoder and back."
 
@@ -137,7 +139,8 @@ class _Passes:
         chunk_len: int | None,
     ) -> None:
         self.embed, self.chunks, self.width, self.tolerate = embed, chunks, width, tolerate
-        lengths, self.device = (chunks != PAD).sum(dim=1).tolist(), device
+        lengths = (chunks != PAD).sum(dim=1).tolist()
+        self.device = device
         self.replayed, self.kept = plan_micro_batches(lengths, budget, device.type == "cpu", chunk_len)
         self.conditions = _Conditions(device)
         self.kept_vectors: list[Tensor] = []
@@ -192,13 +195,12 @@ class _SampledPasses:
     "The same, where the backward pass goes through `n_drawn` of the chunks."
 
     def __init__(self, make_passes: Callable[..., _Passes], chunks: Tensor, n_drawn: int, repeatable: Context) -> None:
-        self.make_passes, self.all, self.n_drawn, self.repeatable = (
-            make_passes,
-            make_passes(chunks),
-            n_drawn,
-            repeatable,
-        )
-        self.tolerate, self.start = self.all.tolerate, torch.rand((), dtype=torch.float64).item()
+        self.make_passes = make_passes
+        self.all = make_passes(chunks)
+        self.n_drawn = n_drawn
+        self.repeatable = repeatable
+        self.tolerate = self.all.tolerate
+        self.start = torch.rand((), dtype=torch.float64).item()
 
     def forward(self, keep_graph: bool) -> Tensor:
         with self.repeatable():

@@ -254,7 +254,7 @@ def _sought(questions: Any) -> dict[Any, str]:
             raise ValueError(f"The question {name!r} is {text!r:.40}. Give a sentence that says what to look for.")
     return named
 
-# %% ../../nbs/predict/03_answers.ipynb #7aab5abe
+# %% ../../nbs/predict/03_answers.ipynb #6355759f
 def counts_of_questions(texts: Iterable[str]) -> csr_array:
     "`[questions, buckets]`."
     return vstack([question_counts(*plain_tokens(text)[:2]) for text in texts], "csr")
@@ -264,7 +264,9 @@ class SentenceCounts:
     "One document, as the counts of its sentences' words."
 
     def __init__(self, text: str | Sections) -> None:
-        self.sections, self.places, counts = sections_of(text), [], []
+        self.sections = sections_of(text)
+        self.places = []
+        counts = []
         for number, section in enumerate(self.sections):
             pieces, ids, offsets = plain_tokens(section)
             sentences = sentences_of(pieces, ids)
@@ -294,7 +296,7 @@ class SentenceCounts:
                     "section": section,
                 }
 
-# %% ../../nbs/predict/03_answers.ipynb #deee0dad
+# %% ../../nbs/predict/03_answers.ipynb #a97f4b76
 def find_passages(
     texts: Any,  # As for `predict_df`: a text or a `Path`, a collection or table of them, or the `Path` of a folder
     questions: Any,  # From a name to its sentence; only sentences; or as for `Labeller`, perhaps in a file
@@ -306,7 +308,8 @@ def find_passages(
 ) -> pd.DataFrame:
     "The likeliest passages for each question, in the columns of `evidence_df`. It needs no labels and no model."
     check_count("top", top, least=1)
-    sought, items = _sought(questions), documents_in(texts, text_col, max_chars=max_chars)
+    sought = _sought(questions)
+    items = documents_in(texts, text_col, max_chars=max_chars)
     found = first_passages(items, sought, top, max_chars=max_chars, allow_scans=allow_scans)
     return Answers(Target(), items, found).warn_of_errors().evidence()
 
@@ -315,7 +318,8 @@ def first_passages(items: pd.Series, sought: Mapping[Any, str], top: int, **read
     "For each of `items`, its passages or its error. `reading` is for `read_document`."
     found: list[Any] = []
     documents = list(readable(with_progress(texts_of(items, **reading), len(items), "Reading"), SentenceCounts, found))
-    asked, counts = counts_of_questions(sought.values()), [document.counts for document in documents]
+    asked = counts_of_questions(sought.values())
+    counts = [document.counts for document in documents]
     vocabulary = Vocabulary.of(np.unique(np.concatenate([some.indices for some in [asked, *counts]])), counts)
     weights = csr_array(starting_weights(vocabulary, asked))
     for document, facts in zip(documents, (one for one in found if isinstance(one, dict)), strict=True):

@@ -29,7 +29,7 @@ def log_odds(scores: np.ndarray, output: int, groups: Sequence[range]) -> np.nda
     rivals = _rivals(output, groups)
     return scores[..., output] - (np.logaddexp.reduce(scores[..., rivals], axis=-1) if rivals else 0)
 
-# %% ../../nbs/predict/01_passages.ipynb #b9f5eb47
+# %% ../../nbs/predict/01_passages.ipynb #5027cd7b
 #: The gradient of `head_scores @ direction`, with respect to one document's vectors.
 HeadGradient = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
@@ -58,7 +58,8 @@ class ChunkEffects:
 
     def measured(self, chunks: Sequence[int], output: int) -> np.ndarray:
         "The exact effect of each of `chunks` on `output`."
-        new, size = [chunk for chunk in chunks if chunk not in self._scores_without], max(2**12 // len(self.vectors), 1)
+        new = [chunk for chunk in chunks if chunk not in self._scores_without]
+        size = max(2**12 // len(self.vectors), 1)
         for start in range(0, len(new), size):
             some = new[start : start + size]
             rests = np.stack([np.delete(self.vectors, chunk, axis=0) for chunk in some])
@@ -79,7 +80,8 @@ class ChunkEffects:
 
     def estimated(self, output: int, head_gradient: HeadGradient) -> np.ndarray:
         "For all chunks, to first order, the effect of replacing its vector with the document's mean."
-        direction, rivals = np.zeros_like(self.scores), _rivals(output, self.groups)
+        direction = np.zeros_like(self.scores)
+        rivals = _rivals(output, self.groups)
         direction[output] = 1
         if rivals:
             direction[rivals] = -np.exp(self.scores[rivals] - np.logaddexp.reduce(self.scores[rivals]))
@@ -157,11 +159,14 @@ class _ByEffects:
         scores = log_odds(blend.offsets(batch), output, self.pipeline.target.groups)
         return scores[:-1] - scores[-1]
 
-# %% ../../nbs/predict/01_passages.ipynb #eee819db
+# %% ../../nbs/predict/01_passages.ipynb #14c58915
 class _ByFinder:
     def __init__(self, chunker: Chunker, document: CutText, finder: SentenceScorer) -> None:
         rows = chunker.rows(document)
-        self.chunker, self.finder, self.found, self.width = chunker, finder, finder.find(rows), rows.shape[1]
+        self.chunker = chunker
+        self.finder = finder
+        self.found = finder.find(rows)
+        self.width = rows.shape[1]
         self.probabilities = evidence_probabilities(self.found.scores, finder.calibration)
 
         # A sentence is located chunk by chunk, since its chunks may be of two sections.
@@ -185,7 +190,7 @@ class _ByFinder:
         # A score is a cosine, which favours a short heading.
         return np.array([one.scores[:, output].max() for one in found]) * np.sqrt(list(map(len, texts)))
 
-# %% ../../nbs/predict/01_passages.ipynb #6e428526
+# %% ../../nbs/predict/01_passages.ipynb #86c11d9c
 LEAST_PROBABLE = 0.2
 
 
@@ -217,7 +222,8 @@ class Reading:
         # Two finds may be of two sections, or have unread text between them.
         are_apart = [one[0] != last[0] or bool(texts[one[0]][last[2] : one[1]].strip()) for last, one in pairwise(new)]
         runs = np.cumsum([0, *are_apart])
-        section, own = new[gains.argmax()][0], np.flatnonzero(runs == runs[gains.argmax()])
+        section = new[gains.argmax()][0]
+        own = np.flatnonzero(runs == runs[gains.argmax()])
         kept = strong_sentences([new[place][1:] for place in own], gains[own], 0)
         return section, kept[0][0], kept[-1][1]
 

@@ -143,7 +143,7 @@ class DocumentPipeline:
             except Unread as error:
                 raise Unread(f"In {name_rows([name])}: {error}") from None
 
-# %% ../../nbs/predict/00_pipeline.ipynb #33c3a484
+# %% ../../nbs/predict/00_pipeline.ipynb #8f8f7327
 Convert = Callable[[np.ndarray], np.ndarray]
 
 
@@ -153,7 +153,9 @@ class ScorersBackend:
     width = 1
 
     def __init__(self, blend: Blend, activate: Convert, decode: Convert) -> None:
-        self.blend, self._activate, self._decode = blend.without_encoder(), activate, decode
+        self.blend = blend.without_encoder()
+        self._activate = activate
+        self._decode = decode
 
     def scores(self, batch: np.ndarray) -> np.ndarray:
         return self.blend.offsets(batch)
@@ -280,7 +282,7 @@ class FastPipeline(DocumentPipeline):
                 found[place] = one
         return found
 
-# %% ../../nbs/predict/00_pipeline.ipynb #07ee6eb7
+# %% ../../nbs/predict/00_pipeline.ipynb #2dc91f6d
 def _as_series(texts: Any) -> pd.Series | pd.DataFrame:
     if is_folder_or_archive(texts):
         from longdoc_fastai.io.documents import files_in
@@ -316,7 +318,8 @@ def documents_in(
 ) -> pd.Series:
     "The texts or paths in `source`, under their names. Files are not read yet."
     items: Any = _as_series(source)
-    is_table, index = isinstance(items, pd.DataFrame), items.index
+    is_table = isinstance(items, pd.DataFrame)
+    index = items.index
     if (
         is_table
         and text_col is None

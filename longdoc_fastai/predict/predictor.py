@@ -36,7 +36,7 @@ from ..text.chunks import PAD, Chunker, Sections
 from ..text.inputs import OwnGetter
 from ..text.tokens import ExportedTokenizer
 
-# %% ../../nbs/predict/04_predictor.ipynb #be676dab
+# %% ../../nbs/predict/04_predictor.ipynb #acc5fc33
 ENCODER_GRAPH, HEAD_GRAPH, TOKENIZER_FILE = "encoder.onnx", "head.onnx", "tokenizer.json"
 
 
@@ -49,7 +49,8 @@ def onnx_runtime() -> Any:
 def _session(file: Path, threads: int | None) -> Any:
     runtime = onnx_runtime()
     options = runtime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = threads or 0, 3
+    options.intra_op_num_threads = threads or 0
+    options.log_severity_level = 3
     options.enable_mem_pattern = False  # it would keep a plan for each length of input
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")  # an idle thread must leave its core
     return runtime.InferenceSession(str(file), options, providers=["CPUExecutionProvider"])
@@ -115,7 +116,7 @@ def exported_pipeline(
     backend = scorers or OnnxBackend(export, threads)
     return DocumentPipeline(_exported_chunker(export, chunking), backend, export.config.target)
 
-# %% ../../nbs/predict/04_predictor.ipynb #31a52454
+# %% ../../nbs/predict/04_predictor.ipynb #6f3c3d0c
 @dataclass(eq=False)
 class BasePredictor:
     "Answers with any back end."
@@ -212,7 +213,8 @@ class BasePredictor:
 
     def embed(self, texts: Any, text_col: Hashable | None = None) -> np.ndarray:
         "As `LongDocLearner.embed`."
-        pipeline, items = self.pipeline, self.items_of(texts, text_col)
+        pipeline = self.pipeline
+        items = self.items_of(texts, text_col)
         if isinstance(pipeline.backend, ScorersBackend):
             raise ValueError("embed needs the encoder, which fast=True has not loaded. Open the export without it.")
 
@@ -222,7 +224,7 @@ class BasePredictor:
         means = [one.mean(axis=0) for batch in batches for one in pipeline.backend.vectors(batch)]
         return np.array(means, np.float32).reshape(len(items), pipeline.backend.width)
 
-# %% ../../nbs/predict/04_predictor.ipynb #2d6d1923
+# %% ../../nbs/predict/04_predictor.ipynb #f09cf832
 class Predictor(BasePredictor):
     """The model that `export_onnx` wrote, on ONNX Runtime. Threads may call it at once.
 
@@ -251,9 +253,12 @@ class Predictor(BasePredictor):
         if threads is not None:
             check_count("threads", threads, least=1)
         export = open_export(find_model(dir, revision))
-        chunking, record = export.chunking("Predictor", clean, max_chars), export.record
-        self.threshold, self.origin = export.config.threshold.value, (export.config.arch, export.folder.resolve().name)
-        getter, self._is_fast = export.getter("Predictor", get_x), fast
+        chunking = export.chunking("Predictor", clean, max_chars)
+        record = export.record
+        self.threshold = export.config.threshold.value
+        self.origin = (export.config.arch, export.folder.resolve().name)
+        getter = export.getter("Predictor", get_x)
+        self._is_fast = fast
         super().__init__(
             exported_pipeline(export, chunking, threads, fast), export.config.text_col, getter, lambda: record
         )

@@ -20,7 +20,7 @@ from ..corpus.kinds import Question, Target
 from ..storage.record import ScoredRows, ValidationRecord
 from ..text.inputs import as_text
 
-# %% ../../nbs/predict/02_review.ipynb #8fe6ba0c
+# %% ../../nbs/predict/02_review.ipynb #97f752fe
 def lower_bound(n_right: Any, n: Any, z: float = 1.96) -> Any:
     "Wilson's lower bound for the share behind `n_right` of `n`."
     return (n_right + z**2 / 2 - z * np.sqrt(n_right * (n - n_right) / n + z**2 / 4)) / (n + z**2)
@@ -28,9 +28,12 @@ def lower_bound(n_right: Any, n: Any, z: float = 1.96) -> Any:
 
 def _design_effects(are_right: np.ndarray, documents: np.ndarray) -> np.ndarray:
     "For the first 1, 2, 3, ... answers: the variance of their share by document, over that of independent answers."
-    right, n = are_right.astype(float), np.arange(1, len(are_right) + 1)
+    right = are_right.astype(float)
+    n = np.arange(1, len(are_right) + 1)
     by_document = pd.Series(right).groupby(documents)
-    own_right, own_n, share = by_document.cumsum().to_numpy(), by_document.cumcount().to_numpy() + 1, right.cumsum() / n
+    own_right = by_document.cumsum().to_numpy()
+    own_n = by_document.cumcount().to_numpy() + 1
+    share = right.cumsum() / n
     # The sums over documents of right², right × n and n², each from what one answer adds.
     steps = right * (2 * own_right - 1), own_right + right * (own_n - 1), 2 * own_n - 1
     spread = sum(step.cumsum() * factor for step, factor in zip(steps, (1, -2 * share, share**2), strict=True))
@@ -78,7 +81,7 @@ class Cuts(NamedTuple):
         least = sure.min(axis=1, keepdims=True)
         return (sure < np.where(are_withheld, self.withheld, self.given)) | (sure == least) & (least < self.row)
 
-# %% ../../nbs/predict/02_review.ipynb #e5f7b2b9
+# %% ../../nbs/predict/02_review.ipynb #e7c59901
 class Outlook(NamedTuple):
     "What a review comes to on the held-out rows."
 
@@ -110,9 +113,13 @@ def _unsure_outputs(target: Target, true: np.ndarray, is_missed: np.ndarray, can
 
 def outlooks_of(shares: Sequence[float], rows: ScoredRows, target: Target, decode: Callable[..., Any]) -> list[Outlook]:
     "For each of `shares`, the cuts at which so many of the unflagged answers to `rows` are right."
-    given, true, usual = rows.given(decode), rows.targets, target.usual_outputs(rows.targets)
-    sure, (right, known) = target.confidences(rows.outputs, given), target.are_right(given, true)
-    withheld, n_true = target.are_withheld(given, usual), (known & ~target.are_withheld(true, usual)).sum()
+    given = rows.given(decode)
+    true = rows.targets
+    usual = target.usual_outputs(rows.targets)
+    sure = target.confidences(rows.outputs, given)
+    right, known = target.are_right(given, true)
+    withheld = target.are_withheld(given, usual)
+    n_true = (known & ~target.are_withheld(true, usual)).sum()
     kinds = (known & ~withheld, known & withheld)
     bounds = [Bounds.of(sure[kind], right[kind], rows.groups[kind.nonzero()[0]]) for kind in kinds]
     most = max(float(one.shares.max(initial=0)) for one in bounds)

@@ -25,7 +25,7 @@ from ..predict.review import lower_bound
 from .pages import render, save_page
 from ..storage.record import ScoredRows, fair_sample
 
-# %% ../../nbs/reports/01_evaluation.ipynb #592fa7fd
+# %% ../../nbs/reports/01_evaluation.ipynb #b63eb67a
 #: With fewer documents that are not alike, no figure is given.
 LEAST_GROUPS = 10
 _FOR_FOLDS = 1.4
@@ -40,19 +40,24 @@ class Scores:
 
     def __init__(self, target: Target, given: np.ndarray, true: np.ndarray, groups: np.ndarray | None = None) -> None:
         self.groups = np.arange(len(true)) if groups is None else np.unique(groups, return_inverse=True)[1]
-        self.n_groups, self.n_answers = int(self.groups.max()) + 1, true.size
-        self.target, self.given, self.true = target, given.reshape(true.shape), true
+        self.n_groups = int(self.groups.max()) + 1
+        self.n_answers = true.size
+        self.target = target
+        self.given = given.reshape(true.shape)
+        self.true = true
         self._answers = true
         if target.labels:
             self.given, self.true = (target.as_flags(one, true >= 0) for one in (self.given, true))
 
     def _by_output(self, weights: np.ndarray) -> dict[str, np.ndarray]:
-        given, true = self.given.astype(float), self.true.astype(float)
+        given = self.given.astype(float)
+        true = self.true.astype(float)
         if self.target.labels:
             hits, n_given, n_true = (weights @ one for one in (given * true, given, true))
             found = {"precision": _ratio(hits, n_given), "recall": _ratio(hits, n_true)}
             return found | {"f1": _ratio(2 * hits, n_given + n_true), "support": n_true, "hits": hits, "given": n_given}
-        shares, centred = weights / weights.sum(axis=1, keepdims=True), true - true.mean(axis=0)
+        shares = weights / weights.sum(axis=1, keepdims=True)
+        centred = true - true.mean(axis=0)
         squares, variance = shares @ (given - true) ** 2, shares @ centred**2 - (shares @ centred) ** 2
         r2 = np.where(variance > 0, 1 - _ratio(squares, variance), squares == 0)
         return {"mae": shares @ abs(given - true), "rmse": np.sqrt(squares), "r2": r2}
@@ -180,7 +185,7 @@ def verdict_on(scores: Scores, is_by_folds: bool, may_share_groups: bool = False
     ]
     return [*sentences, _against_guessing(scores, scores.of_guessing, is_by_folds)]
 
-# %% ../../nbs/reports/01_evaluation.ipynb #377951cb
+# %% ../../nbs/reports/01_evaluation.ipynb #8af8f2b5
 def _question_lines(target: Target, given: np.ndarray, true: np.ndarray) -> pd.DataFrame:
     lines, guess = [], target.constant_answers(true)
     for place in range(len(target.columns)):
@@ -204,7 +209,8 @@ def _question_lines(target: Target, given: np.ndarray, true: np.ndarray) -> pd.D
 
 
 def _label_lines(scores: Scores, n_known: np.ndarray) -> pd.DataFrame:
-    found, n_given = scores.per_label(), scores.given.sum(axis=0)
+    found = scores.per_label()
+    n_given = scores.given.sum(axis=0)
     cases = {"never given": n_given == 0, "always given": n_given == n_known, "too few to tell": found.support < 5}
     cases["often missed"] = found.recall < 0.5
     columns = {"documents with it": found.support, "found": found.recall.where(found.support >= 5)}
@@ -238,7 +244,7 @@ def curve_in_words(target: Target, curve: np.ndarray) -> str:
         return f"{course} It has hardly improved, but with so few documents that may be chance."
     return f"{course} It has hardly improved, so more labels alone may not help much."
 
-# %% ../../nbs/reports/01_evaluation.ipynb #ebed1774
+# %% ../../nbs/reports/01_evaluation.ipynb #09c361f5
 def _number_errors(target: Target, given: np.ndarray, true: np.ndarray) -> tuple[np.ndarray, dict[str, Any]]:
     rows, places = np.indices(true.shape).reshape(2, -1)
     columns = {"label": true.ravel(), "prediction": given.ravel(), "error": abs(given - true).ravel()}
@@ -270,7 +276,8 @@ def _confusion(target: Target, given: np.ndarray, true: np.ndarray) -> dict[Any,
     matrices = {}
     for place, group in enumerate(target.groups):
         question, answers = (target.columns[place], target.choices[place]) if target.choices else (None, target.labels)
-        matrix, is_known = np.zeros((len(group), len(group)), int), true[:, place] >= 0
+        matrix = np.zeros((len(group), len(group)), int)
+        is_known = true[:, place] >= 0
         np.add.at(matrix, (true[is_known, place] - group.start, given[is_known, place] - group.start), 1)
         matrices[question] = pd.DataFrame(matrix, pd.Index(answers, name="true"), answers)
     return matrices

@@ -166,7 +166,7 @@ def doubts_in(
         raise NothingToScore("The model was trained on all of these rows, and has no held-out scores for them.")
     return pd.concat(tables).sort_values(tables[0].columns[-1], ascending=False, kind="stable")
 
-# %% ../../nbs/reports/02_measuring.ipynb #bf80c2f8
+# %% ../../nbs/reports/02_measuring.ipynb #e1f7d8c4
 def _conclusions(rows: ScoredRows, target: Target, decode: Callable[..., Any]) -> dict[str, Any]:
     rows = rows[rows.have_labels]
     figures = Scores(target, (fair := rows.fair).given(decode), fair.targets, fair.groups)
@@ -182,11 +182,12 @@ def stored_record(record: ValidationRecord, backend: Backend, target: Target) ->
     "`record`, without any label."
     if record.conclusions is not None or record.may_share_groups or not record.review_rows.have_labels.any():
         return record.without_labels(record.conclusions or {})
-    fast, decode = Shortcut.of(backend.blend, record, target, backend.decode).record or record, backend.decode
+    fast = Shortcut.of(backend.blend, record, target, backend.decode).record or record
+    decode = backend.decode
     modes = {one.review_rows.signature(decode): one.review_rows for one in (record, fast)}
     return record.without_labels({name: _conclusions(rows, target, decode) for name, rows in modes.items()})
 
-# %% ../../nbs/reports/02_measuring.ipynb #548d59c2
+# %% ../../nbs/reports/02_measuring.ipynb #c45596af
 @dataclass(frozen=True, repr=False, eq=False)
 class LengthReport:
     "A learner's metrics and loss, by length and by how much is read. It displays itself."
@@ -214,13 +215,14 @@ class LengthReport:
         return "\n\n".join(table.round(3).to_string() for table in (self.by_length, self.by_reading))
 
     def _repr_html_(self) -> str:
-        figure, picture = Figure(figsize=(9, 3), layout="constrained"), io.BytesIO()
+        figure = Figure(figsize=(9, 3), layout="constrained")
+        picture = io.BytesIO()
         self.plot(axes=figure.subplots(1, 2, sharey=True))
         figure.savefig(picture, format="png", dpi=110)
         tables = [table.round(3).reset_index() for table in (self.by_length, self.by_reading)]
         return render("length_report.html", tables=tables, picture=base64.b64encode(picture.getvalue()).decode())
 
-# %% ../../nbs/reports/02_measuring.ipynb #9205643b
+# %% ../../nbs/reports/02_measuring.ipynb #b2a3d2d4
 def _length_groups(n_tokens: np.ndarray, n_groups: int) -> dict[str, np.ndarray]:
     edges = np.quantile(n_tokens, np.arange(1, n_groups) / n_groups, method="lower")
     group = np.searchsorted(edges, n_tokens)
@@ -231,7 +233,9 @@ def _length_groups(n_tokens: np.ndarray, n_groups: int) -> dict[str, np.ndarray]
 def _scores_by_reading(backend: TorchBackend, dl: Any, steps: list[int], shows_progress: bool) -> tuple[Tensor, Tensor]:
     "`[steps, documents, outputs]` scores, and the targets."
     in_order = list(range(len(dl.dataset)))  # a loader may sort or draw its documents
-    dl, scores, targets = dl.new(shuffle=False, drop_last=False, get_idxs=in_order.copy), [], []
+    dl = dl.new(shuffle=False, drop_last=False, get_idxs=in_order.copy)
+    scores = []
+    targets = []
     for x, *y in with_progress(dl, len(dl), "Reading") if shows_progress else dl:
         if not y:
             raise ValueError("length_report needs labels. Build the loader with test_dl(df, with_labels=True).")
@@ -255,7 +259,8 @@ def measure_lengths(
     if not len(dl.dataset):
         raise ValueError("length_report has no documents to read. Pass dl=learn.dls.test_dl(df, with_labels=True).")
     chunker, documents = chunker_of(dl), documents_of(dl)
-    n_tokens, spans = np.array([len(d.ids) for d in documents]), list(map(chunker.kept_spans, documents))
+    n_tokens = np.array([len(d.ids) for d in documents])
+    spans = list(map(chunker.kept_spans, documents))
     steps = [2**power for power in range((max(map(len, spans)) - 1).bit_length() + 1)]
     scores, targets = _scores_by_reading(backend, dl, steps, shows_progress)
 

@@ -60,13 +60,15 @@ def save_page(path: str | Path, title: str, body: str) -> None:
     with atomic_write(Path(path).expanduser()) as file:
         file.write(signed(render("page.html", title=title, body=body)).encode())
 
-# %% ../../nbs/reports/00_pages.ipynb #c8aaa3a2
+# %% ../../nbs/reports/00_pages.ipynb #5b8480b5
 def answer_rows(answers: Answers, threshold: Any) -> pd.DataFrame:
     "For one document: a row for each answer, with its best passage if that is worth reading."
-    target, best = answers.target, {passage["question"]: passage for passage in reversed(answers.passages)}
+    target = answers.target
+    best = {passage["question"]: passage for passage in reversed(answers.passages)}
     rows = []
     for place, (question, row) in enumerate(zip(target.questions, records_of(answers.table), strict=True)):
-        is_given, found = target.has_passage(row["answer"]), best.get(place, {})
+        is_given = target.has_passage(row["answer"])
+        found = best.get(place, {})
         if is_given and found.get("p_evidence", 0) < LEAST_PROBABLE:
             found = {}
         sure = "" if not target.labels else row["flag"] or f"{min(row['confidence'], 0.99):.0%} sure"
@@ -78,10 +80,8 @@ def answer_rows(answers: Answers, threshold: Any) -> pd.DataFrame:
             "is_given": is_given,
         }
         if target.has_threshold and not row["flag"]:
-            probability, least = (
-                abs(row["confidence"] - (not is_given)),
-                np.broadcast_to(threshold, target.n_out)[place],
-            )
+            probability = abs(row["confidence"] - (not is_given))
+            least = np.broadcast_to(threshold, target.n_out)[place]
             sure = f"{probability:.0%} probable; yes is given above {least:.0%}"
             facts["probability"] = probability
         keys = ("passage", "p_evidence", "page", "from_ocr", "section", "start", "end")
@@ -92,7 +92,8 @@ def answer_rows(answers: Answers, threshold: Any) -> pd.DataFrame:
 
 def cautions_for(answers: Answers) -> list[str]:
     "What the reader of one document's answers should know first."
-    pages, cautions = ", ".join(map(str, cast(Found, answers.found[0])["ocr_pages"])), []
+    pages = ", ".join(map(str, cast(Found, answers.found[0])["ocr_pages"]))
+    cautions = []
     if (answers.table.flag == UNFAMILIAR).any():
         cautions.append(
             "The wording of this document is unfamiliar to the model, so none of its answers can be trusted."
@@ -110,14 +111,15 @@ def caption_of(row: Mapping[Any, Any], has_pages: bool) -> str:
         caption = "Probably the evidence" if row["p_evidence"] >= 0.6 else "Perhaps the evidence"
     return f"{caption}, on page {row['page']:,}{' (OCR)' * row['from_ocr']}" if has_pages else caption
 
-# %% ../../nbs/reports/00_pages.ipynb #a2b9f11a
+# %% ../../nbs/reports/00_pages.ipynb #86048fc6
 _MOST_SHOWN = 1_000_000
 
 
 def _parts(text: str, rows: Mapping[int, Mapping[Any, Any]], is_shortened: bool) -> Iterator[dict[str, Any]]:
     cuts = sorted({0, len(text), *(row[end] for row in rows.values() for end in ("start", "end"))})
     for start, end in pairwise(cuts):
-        numbers, shown = [number for number, row in rows.items() if row["start"] <= start < row["end"]], text[start:end]
+        numbers = [number for number, row in rows.items() if row["start"] <= start < row["end"]]
+        shown = text[start:end]
         if is_shortened and not numbers and len(shown) > 3000:
             shown = f"{shown[:1000]} […] {shown[-1000:]}"
         part = {
@@ -137,7 +139,8 @@ def answers_html(
     is_about_effects: bool = False,
 ) -> str:
     "An element with the `answer_rows`, the document, and the HTML of one answer's `effects`."
-    is_shortened, has_pages = sum(map(len, sections)) > _MOST_SHOWN, any("\f" in text for text in sections)
+    is_shortened = sum(map(len, sections)) > _MOST_SHOWN
+    has_pages = any("\f" in text for text in sections)
     rows: list[Any] = [row | {"caption": row["passage"] and caption_of(row, has_pages)} for row in records_of(answers)]
     others = [row for row in rows[1:] if not row["is_given"] and row.get("probability", 1) < 0.2]
     rows = [row for row in rows if not any(row is other for other in others)]
@@ -159,7 +162,7 @@ def _bars(chunks: pd.DataFrame, most: int = 300) -> pd.DataFrame:
     spans = pd.DataFrame({"left": places.left.min(), "right": places.right.max()})
     return pd.concat([spans.assign(score=places.score.max()), spans.assign(score=places.score.min())])
 
-# %% ../../nbs/reports/00_pages.ipynb #bd4d298c
+# %% ../../nbs/reports/00_pages.ipynb #324b0841
 def strongest(chunks: pd.DataFrame) -> pd.DataFrame:
     "The rows of `chunks` that are worth showing."
     ranked = chunks.sort_values("score", ascending=False, kind="stable")
@@ -169,7 +172,8 @@ def strongest(chunks: pd.DataFrame) -> pd.DataFrame:
 
 def _passage(row: dict[Any, Any], sections: Sequence[str], context: int = 110) -> dict[str, Any]:
     text, start, end = sections[row["section"]], row["start"], row["end"]
-    before, after = text[max(start - context, 0) : start], text[end : end + context]
+    before = text[max(start - context, 0) : start]
+    after = text[end : end + context]
     if start > context:
         before = "…" + re.sub(r"^\S{1,20}(?=\s)", "", before)
     if end + context < len(text):
@@ -201,7 +205,8 @@ def explanation_html(
     starts = np.cumsum([0, *map(len, sections)])
     before, size = starts[section], max(starts[-1], 1)
     chunks = chunks.assign(section=section, left=(before + chunks.start) / size, right=(before + chunks.end) / size)
-    up, down = max(chunks.score.max(), 0), max(-chunks.score.min(), 0)
+    up = max(chunks.score.max(), 0)
+    down = max(-chunks.score.min(), 0)
     scale = 76 / ((up + down) or 1)
     return render(
         "explanation.html",
@@ -298,9 +303,10 @@ def _output_of(label: Any, names: list[Any], by_position: bool) -> int:
         return int(label)
     raise ValueError(f"The model has no label {label!r}. Choose one of {names}.{did_you_mean(label, names)}")
 
-# %% ../../nbs/reports/00_pages.ipynb #360f7366
+# %% ../../nbs/reports/00_pages.ipynb #807c7e26
 def _chunk_table(chunker: Chunker, document: CutText, scores: np.ndarray, has_sections: bool) -> pd.DataFrame:
-    sections, places = document.cleaned.texts, chunker.locate(document.cleaned, chunker.kept_spans(document))
+    sections = document.cleaned.texts
+    places = chunker.locate(document.cleaned, chunker.kept_spans(document))
     table = pd.DataFrame([(start, end) for _, start, end in places], columns=["start", "end"])
     table["text"] = pd.Series(
         [sections[section][start:end] if end else "" for section, start, end in places], dtype=object
@@ -325,20 +331,22 @@ def explain_text(
     about: str,
 ) -> Explanation:
     "The `Explanation` of `label` for `text`."
-    chunker, target, has_sections = pipeline.chunker, pipeline.target, isinstance(text, Sections)
+    chunker = pipeline.chunker
+    target = pipeline.target
+    has_sections = isinstance(text, Sections)
     candidates = target.outputs_for(label) or [_output_of(label, target.names, by_position=not target.labels)]
     document = pipeline.read(text)
     report_dropped(chunker, [(len(document.ids), chunker.dropped_tokens(document))])
     reading = Reading(pipeline, document, pipeline.backend.vectors(chunker.batch([document]))[0])
-    effects, values = reading.effects, reading.outputs[0].tolist()
-    output, shows_all = (
-        max(candidates, key=values.__getitem__),
-        label is None and bool(target.choices or target.has_threshold),
-    )
+    effects = reading.effects
+    values = reading.outputs[0].tolist()
+    output = max(candidates, key=values.__getitem__)
+    shows_all = label is None and bool(target.choices or target.has_threshold)
     found = {"outputs": reading.outputs[0], "decoded": reading.decoded[0], "ocr_pages": ocr_pages_of(text)}
     found |= facts_of(document, chunker, record) | {"passages": list(reading.passages(top=1, nearest=True))}
     answers = Answers(target, pd.Series([text], dtype=object), [found], record)
-    rows, own = answer_rows(answers, threshold), [i for i, one in enumerate(target.questions) if output in one.outputs]
+    rows = answer_rows(answers, threshold)
+    own = [i for i, one in enumerate(target.questions) if output in one.outputs]
     return Explanation(
         _chunk_table(chunker, document, all_effects(effects, output, head_gradient), has_sections),
         text=document.cleaned if has_sections else document.cleaned.texts[0],

@@ -29,7 +29,7 @@ from ..predict.answers import Answers
 from ..storage.answer_tables import FINGERPRINT, fingerprint, free_name, stamp_of, status_column
 from ..text.inputs import MOST_CHARS, as_text, is_missing, records_of
 
-# %% ../../nbs/reports/03_workbook.ipynb #795b91ba
+# %% ../../nbs/reports/03_workbook.ipynb #48cfb723
 def _with_checked(answers: Answers, checked: Sequence[CheckedAnswer]) -> pd.DataFrame:
     "`answers.table`, with a person's answer where there is one, even to an unread document. `status` says whose."
     keys, questions = answers.keys, answers.target.questions
@@ -44,7 +44,8 @@ def _with_checked(answers: Answers, checked: Sequence[CheckedAnswer]) -> pd.Data
             f"{n_left_out:,} checked answer(s) are to other questions or documents, and are not shown.",
             stacklevel=1,
         )
-    own, spellers = list(map(by_cell.get, cells)), [speller(question.answers) for question in questions]
+    own = list(map(by_cell.get, cells))
+    spellers = [speller(question.answers) for question in questions]
     is_own = np.array([one is not None for one in own], bool)
     given = (
         _shown_answer(spellers[place](one.answer), digits=15) if one else _shown_answer(guess, digits=6)
@@ -86,9 +87,10 @@ def summary_of(answers: Answers, checked: Sequence[CheckedAnswer]) -> pd.DataFra
     "A row for each document, and for each question its answer and its status: checked, flagged or guess."
     return _summary(answers, _with_checked(answers, checked))
 
-# %% ../../nbs/reports/03_workbook.ipynb #989fa864
+# %% ../../nbs/reports/03_workbook.ipynb #0b47d29c
 def _in_order(answers: Answers, table: pd.DataFrame) -> list[int]:
-    keys, still_open = answers.keys, table[table.status != "checked"]
+    keys = answers.keys
+    still_open = table[table.status != "checked"]
     doubts = still_open.assign(is_sure=still_open.flag.isna()).groupby("document")[["is_sure", "confidence"]].min()
     places = {key: place for place, key in enumerate(in_random_order(keys[document] for document in doubts.index))}
     ranks = {document: 3.0 * places[keys[document]] for document in doubts.index}
@@ -97,7 +99,7 @@ def _in_order(answers: Answers, table: pd.DataFrame) -> list[int]:
     errors = answers.errors
     return sorted(range(len(keys)), key=lambda document: -1 if errors[document] else ranks.get(document, math.inf))
 
-# %% ../../nbs/reports/03_workbook.ipynb #f5b6b658
+# %% ../../nbs/reports/03_workbook.ipynb #4448cf56
 _PART = 2000  # characters, which fit a row
 
 
@@ -136,14 +138,15 @@ def _questions_sheet(asked: Target) -> tuple[Sheet, str]:
         for one in asked.questions
     ]
     table = pd.DataFrame(rows, dtype=object)
-    first, last = xl_col_to_name(2 + len(shared)), xl_col_to_name(table.shape[1] - 1)
+    first = xl_col_to_name(2 + len(shared))
+    last = xl_col_to_name(table.shape[1] - 1)
     if len({question.answers for question in asked.questions}) == 1:
         return Sheet(table), f"=Questions!${first}$2:${last}$2"
     # A drop-down stays where it is when the rows are sorted, so it looks its question up.
     own_row = f"Questions!${first}$1,MATCH($B2,Questions!$A:$A,0)-1,0,1"
     return Sheet(table), f"=OFFSET({own_row},COUNTA(OFFSET({own_row},{table.shape[1]})))"
 
-# %% ../../nbs/reports/03_workbook.ipynb #469b4b0f
+# %% ../../nbs/reports/03_workbook.ipynb #5d8574d8
 def _passage_cells(passages: Sequence[Mapping[str, Any]], question: Question) -> dict[str, Any]:
     texts = [" ".join(one["passage"].split()) for one in passages]
     text = "\n\n".join(f"[{number}] {one}" for number, one in enumerate(texts, 1)) if len(texts) > 1 else "".join(texts)
@@ -176,7 +179,10 @@ _WIDTHS |= {"confidence": 13, "flagged": 12, "caution": 24, "error": 50, "text_i
 
 
 def _answer_rows(answers: Answers, table: pd.DataFrame, order: list[int]) -> Iterator[dict[str, Any]]:
-    passages, by_document, errors, keys = defaultdict(list), defaultdict(list), answers.errors, answers.keys
+    passages = defaultdict(list)
+    by_document = defaultdict(list)
+    errors = answers.errors
+    keys = answers.keys
     for passage in answers.passages:
         passages[passage["document"], passage["question"]].append(passage)
     for row in records_of(table):
@@ -199,13 +205,14 @@ def _answer_rows(answers: Answers, table: pd.DataFrame, order: list[int]) -> Ite
 
 def passages_table(answers: Answers, order: Sequence[int] | None = None) -> pd.DataFrame:
     "Each passage in one line, by the `order` of the documents."
-    table, ranks = answers.evidence(with_answers=order is None), np.argsort(order or range(len(answers.items)))
+    table = answers.evidence(with_answers=order is None)
+    ranks = np.argsort(order or range(len(answers.items)))
     table["passage"] = with_cells(table.passage, (" ".join(text.split()) for text in table.passage))
     table = table.iloc[np.argsort([ranks[passage["document"]] for passage in answers.passages], kind="stable")]
     columns = ["document", "label", "answer", "page", "passage", "p_evidence", "score", "start", "end", "from_ocr"]
     return table[[name for name in columns[:3] + ["probability"] * (order is None) + columns[3:] if name in table]]
 
-# %% ../../nbs/reports/03_workbook.ipynb #4bacc3a9
+# %% ../../nbs/reports/03_workbook.ipynb #ffe6d5fb
 def check_fits_a_sheet(items: pd.Series, target: Target) -> None:
     "Before any work."
     if (n_answers := len(items) * len(target.questions)) > MOST_ROWS:
@@ -219,17 +226,17 @@ def answer_sheets(answers: Answers, checked: Sequence[CheckedAnswer], out: Path)
     target, items, keys = answers.target, answers.items, answers.keys
     with_unread = _with_checked(answers, checked)
     table = with_unread.dropna(subset="is_read")
-    order, are_numbers = _in_order(answers, table), not target.labels
-    (texts, text_links), (questions, choices) = _texts_sheet(answers, order), _questions_sheet(target)
+    order = _in_order(answers, table)
+    are_numbers = not target.labels
+    texts, text_links = _texts_sheet(answers, order)
+    questions, choices = _questions_sheet(target)
     rows = pd.DataFrame(_answer_rows(answers, table, order), columns=["document", *_WIDTHS], dtype=object)
     links = [
         _file_link(file_holding(item), out) if isinstance(item, Path) else text_links.get(key)
         for item, key in zip(items, keys, strict=True)
     ]
-    links, styles = (
-        [links[document] for document in rows.pop("document")],
-        [None if pd.isna(flag) else "flagged" for flag in rows.flagged],
-    )
+    links = [links[document] for document in rows.pop("document")]
+    styles = [None if pd.isna(flag) else "flagged" for flag in rows.flagged]
     unused = [
         name
         for name in ("wording", "flagged", "caution", "error", "text_id", "bytes")

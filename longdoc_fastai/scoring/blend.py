@@ -88,12 +88,13 @@ class Scorer(ABC):
         "This scorer without any wording that too few documents share, if something is left."
         return self
 
-# %% ../../nbs/scoring/04_blend.ipynb #d1589598
+# %% ../../nbs/scoring/04_blend.ipynb #d64c410d
 def _read(rows: np.ndarray, places: np.ndarray, passages: LinearModel) -> tuple[np.ndarray, np.ndarray]:
     "The passage score of each chunk, and the count of each feature."
     scores, counts = [], np.zeros(len(passages.idf), int)
     for block in in_blocks(rows, len(passages.bias)):
-        ngrams, n_windows = ngrams_of(block).among(places), windows_in(block)
+        ngrams = ngrams_of(block).among(places)
+        n_windows = windows_in(block)
         windows = passage_rows(ngrams, n_windows, passages.idf) @ passages.weights
         scores.append(np.logaddexp.reduceat(windows.astype(float), n_windows.cumsum() - n_windows))
         counts += np.bincount(ngrams.features, minlength=len(counts))
@@ -110,7 +111,8 @@ def _soft_maximum_without_each(chunks: np.ndarray) -> np.ndarray:
 def _whole_without_each(rows: np.ndarray, counts: np.ndarray, places: np.ndarray, model: LinearModel) -> np.ndarray:
     "Leaving a chunk out changes only the features that it has, so the product and the length are corrected for those."
     features, scores = damped(counts) * model.idf, []
-    product, square = features.astype(np.float32) @ model.weights, features @ features
+    product = features.astype(np.float32) @ model.weights
+    square = features @ features
     for block in in_blocks(rows, len(model.bias)):
         ngrams = ngrams_of(block).among(places)
         own = count_pairs(ngrams.chunks, ngrams.features, (len(block), len(counts)))
@@ -178,7 +180,7 @@ class WordScorer(Scorer):
         whole = _whole_without_each(rows, counts, self.places, self.whole)
         return np.stack([_soft_maximum_without_each(chunks), whole], axis=1)
 
-# %% ../../nbs/scoring/04_blend.ipynb #864e8ef9
+# %% ../../nbs/scoring/04_blend.ipynb #dfbc60f8
 MOST_OUTPUTS = 256
 
 
@@ -265,17 +267,20 @@ class SentenceScorer(Scorer):
         if "sentences.finder" not in arrays:
             return None
         finder, searches, calibration, finds_evidence = named("finder", "searches", "calibration", "finds_evidence")
-        pieces, vocabulary = Pieces(*named(*Pieces._fields)), Vocabulary(*named(*Vocabulary._fields))
+        pieces = Pieces(*named(*Pieces._fields))
+        vocabulary = Vocabulary(*named(*Vocabulary._fields))
         return cls(
             pieces, vocabulary, finder, searches, Reader(*named(*Reader._fields)), calibration, bool(finds_evidence[0])
         )
 
-# %% ../../nbs/scoring/04_blend.ipynb #cd173d27
+# %% ../../nbs/scoring/04_blend.ipynb #c32a9b66
 class _Fit:
     def __init__(self, corpus: Corpus, likelihood: "Likelihood") -> None:
         from longdoc_fastai.scoring.sentence_fit import questions_of, training_set_of  # here, because it imports torch
 
-        self.corpus, self.likelihood, self.pieces = corpus, likelihood, pieces_of(corpus.chunker.tokenizer)
+        self.corpus = corpus
+        self.likelihood = likelihood
+        self.pieces = pieces_of(corpus.chunker.tokenizer)
         self.questions = questions_of(corpus.target)
         self.training_set = training_set_of(corpus, self.pieces, self.questions)
 
@@ -286,7 +291,8 @@ class _Fit:
         training_set, questions = self.training_set, self.questions
         train_rows = np.flatnonzero(np.isin(training_set.rows, rows))
         train_rows = train_rows if len(train_rows) else np.zeros(1, int)
-        examples, y = training_set.examples.some(train_rows), self.corpus.train.targets[training_set.rows[train_rows]]
+        examples = training_set.examples.some(train_rows)
+        y = self.corpus.train.targets[training_set.rows[train_rows]]
         finder = fit_finder(examples, training_set.start, questions.of_outputs)
         return SentenceScorer(
             self.pieces,
@@ -299,7 +305,9 @@ class _Fit:
         )
 
     def _run(self, trial: Trial) -> np.ndarray:
-        scorer, training_set, scores = self.on(trial.train_rows), self.training_set, []
+        scorer = self.on(trial.train_rows)
+        training_set = self.training_set
+        scores = []
         places = dict(zip(training_set.rows.tolist(), pairwise(training_set.examples.starts), strict=True))
         for row in trial.test_rows.tolist():
             if row in places:

@@ -107,7 +107,7 @@ def in_blocks(rows: np.ndarray, n_out: int = 1) -> Iterator[np.ndarray]:
     size = max(1, 2**20 // (rows.shape[1] * max(n_out, 32)))
     return (rows[start : start + size] for start in range(0, len(rows), size))
 
-# %% ../../nbs/scoring/01_features.ipynb #c70a76c5
+# %% ../../nbs/scoring/01_features.ipynb #9dc06a06
 STRIDE = 32
 MOST_PASSAGE_TOKENS = 12_000_000  # That the passage view learns from. The whole view learns from all
 
@@ -119,7 +119,8 @@ def windows_in(rows: np.ndarray) -> np.ndarray:
 
 def window_counts(ngrams: Ngrams, n_windows: np.ndarray, n_features: int) -> csr_array:
     "A row for each window, where each chunk has `n_windows`. An n-gram is in the two windows that overlap on it."
-    chunks, features = np.tile(ngrams.chunks, 2), np.tile(ngrams.features, 2)
+    chunks = np.tile(ngrams.chunks, 2)
+    features = np.tile(ngrams.features, 2)
     windows = np.concatenate([ngrams.positions // STRIDE, ngrams.positions // STRIDE - 1])
     exists = (windows >= 0) & (windows < n_windows[chunks])
     rows = (n_windows.cumsum() - n_windows)[chunks] + windows
@@ -175,13 +176,14 @@ class Pieces(NamedTuple):
         letters = np.array([text.lower() for text in texts], f"<U{N_LETTERS}").view(np.int32)
         return cls(letters.reshape(len(texts), N_LETTERS), np.array(roles, np.int8))
 
-# %% ../../nbs/scoring/01_features.ipynb #0f8d99ac
+# %% ../../nbs/scoring/01_features.ipynb #2bb0b9df
 @lru_cache(4)
 def pieces_of(tokenizer: DocumentTokenizer) -> Pieces:
     "The table for `tokenizer`."
     vocabulary = tokenizer.vocabulary()
     marks_beginnings = 10 * sum(token[:1] in "▁Ġ" for token in vocabulary) > len(vocabulary)
-    texts, roles = [""] * (max(vocabulary.values()) + 1), [OTHER] * (max(vocabulary.values()) + 1)
+    texts = [""] * (max(vocabulary.values()) + 1)
+    roles = [OTHER] * (max(vocabulary.values()) + 1)
     for token, number in vocabulary.items():
         may_continue = token[:1] not in "▁Ġ" if marks_beginnings else token.startswith("##")
         texts[number] = token.lstrip("▁Ġ#")
@@ -207,7 +209,7 @@ def plain_tokens(text: str) -> tuple[Pieces, np.ndarray, np.ndarray]:
     tokens = np.array(found, int).reshape(-1, 3)
     return Pieces.of(list(numbers), [_role(token, False) for token in numbers]), tokens[:, 0], tokens[:, 1:]
 
-# %% ../../nbs/scoring/01_features.ipynb #25a2f606
+# %% ../../nbs/scoring/01_features.ipynb #15f64cb1
 _LEAST_WORDS, _MOST_WORDS = 16, 70
 _BY_PLACE = np.array([1_000_003, 998_244_353, 19_260_817, 433_494_437, 715_827_883] + [0] * (N_LETTERS + 1))
 
@@ -252,8 +254,10 @@ def sentences_of(pieces: Pieces, ids: np.ndarray) -> Sentences:
     if not is_word.any():
         return Sentences(np.empty(0, int), np.zeros(2, int), np.zeros((1, 2), int), np.empty(0, bool))
     follows_word = np.append(False, is_word[:-1])
-    tokens, begins_word = kept[is_word], ((roles[kept] == BEGINS_WORD) | ~follows_word)[is_word]
-    firsts, lasts = tokens[begins_word], tokens[np.append(begins_word[1:], True)]
+    tokens = kept[is_word]
+    begins_word = ((roles[kept] == BEGINS_WORD) | ~follows_word)[is_word]
+    firsts = tokens[begins_word]
+    lasts = tokens[np.append(begins_word[1:], True)]
     cuts = _cuts(firsts.searchsorted(np.flatnonzero(roles == STOP)), len(firsts))
     spans = np.stack([firsts[cuts[:-1]], lasts[cuts[1:] - 1] + 1], axis=1)
     first_letters, second_letters = pieces.letters[ids[firsts], :2].T
@@ -309,7 +313,7 @@ def starting_weights(vocabulary: Vocabulary, questions: csr_array) -> np.ndarray
     "`[features, questions]`, from the `question_counts` of each."
     return np.ascontiguousarray(0.5 * vocabulary.features(questions).T.toarray())
 
-# %% ../../nbs/scoring/01_features.ipynb #1c1dc187
+# %% ../../nbs/scoring/01_features.ipynb #e2c462ed
 def _pairs(ids: np.ndarray, unknown: int | None) -> tuple[np.ndarray, np.ndarray]:
     "The pairs of a document, or of its first 200,000 tokens, and how often each occurs."
     ids = ids[:200_000]
@@ -326,17 +330,20 @@ def pair_counts(corpus: Corpus) -> Sharing:
 
 def familiarity(ids: np.ndarray, known: np.ndarray, unknown: int | None) -> float:
     "The share of a document's pairs that are `known`."
-    (buckets, counts), n_pairs = _pairs(ids, unknown), min(len(ids), 200_000) - 1
+    buckets, counts = _pairs(ids, unknown)
+    n_pairs = min(len(ids), 200_000) - 1
     is_known = known.searchsorted(buckets, "right") > known.searchsorted(buckets)
     return float(np.minimum(counts[is_known], 1 + n_pairs // 20).sum() / max(n_pairs, 1))
 
-# %% ../../nbs/scoring/01_features.ipynb #17c196b0
+# %% ../../nbs/scoring/01_features.ipynb #5399bba1
 def ridge(
     features: csr_array, wanted: np.ndarray, importance: np.ndarray, penalty: float, n_steps: int = 6
 ) -> np.ndarray:
     "`[features, columns]`, for the `wanted` values and their `importance`, which are both `[rows, columns]`."
     residual = features.T @ (importance * wanted)
-    weights, direction, size = np.zeros_like(residual), residual.copy(), np.square(residual).sum(axis=0)
+    weights = np.zeros_like(residual)
+    direction = residual.copy()
+    size = np.square(residual).sum(axis=0)
     for _ in range(n_steps):
         curved = features.T @ (importance * (features @ direction)) + penalty * direction
         step = size / ((direction * curved).sum(axis=0) + 1e-12)
@@ -443,7 +450,7 @@ class Finder(NamedTuple):
     held_out: list[np.ndarray]  # Of each document: its sentences' scores without its fold, with their context
     calibration: np.ndarray
 
-# %% ../../nbs/scoring/01_features.ipynb #95097d5d
+# %% ../../nbs/scoring/01_features.ipynb #33ffc9cc
 _MOST_UNMARKED = 20_000
 
 
@@ -452,7 +459,8 @@ def _learn(
 ) -> tuple[np.ndarray, np.ndarray]:
     "The weights from all documents, and each sentence's scores from those of the other folds."
     features, owners = examples.features, examples.owners
-    every_nth, is_evidence = math.ceil(len(owners) / _MOST_UNMARKED), wanted.any(axis=1)
+    every_nth = math.ceil(len(owners) / _MOST_UNMARKED)
+    is_evidence = wanted.any(axis=1)
     is_used = is_evidence | (np.arange(len(owners)) % every_nth == 0)
     importance = (importance * np.where(is_evidence, 1, every_nth)[:, None]).astype(np.float32)
     unexplained = (wanted - features @ start).astype(np.float32)
@@ -478,7 +486,8 @@ def _first_guess(examples: Examples, start: np.ndarray, questions: np.ndarray) -
 def fit_finder(examples: Examples, start: np.ndarray, questions: np.ndarray) -> Finder:
     "`start` has the weights of the questions' own words, and `questions` a 1 for the question of each output."
     owners, marked = examples.owners, examples.marked
-    is_known, is_present = (examples.answers >= 0) @ questions > 0, (examples.answers > 0) @ questions > 0
+    is_known = (examples.answers >= 0) @ questions > 0
+    is_present = (examples.answers > 0) @ questions > 0
     has_marks = np.logical_or.reduceat(marked, examples.starts[:-1])
     documents, lacking = (is_present & ~has_marks).nonzero()
     importance = np.where(is_present & ~has_marks, 0.3, is_known)[owners]

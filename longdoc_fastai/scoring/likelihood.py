@@ -25,10 +25,11 @@ def hide_unknown(scores: Tensor, flags: Tensor) -> tuple[Tensor, Tensor]:
     "`scores` and `flags`, as a loss should see them."
     return scores.masked_fill(flags.as_subclass(Tensor) < 0, -30), flags.clamp(min=0)
 
-# %% ../../nbs/scoring/00_likelihood.ipynb #83019b39
+# %% ../../nbs/scoring/00_likelihood.ipynb #49df4b6d
 def as_rightly_absent(given: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor]:
     "Both as booleans, with each unknown flag as a true negative, which precision, recall and F1 don't count."
-    given, wanted = given.as_subclass(Tensor), wanted.as_subclass(Tensor)
+    given = given.as_subclass(Tensor)
+    wanted = wanted.as_subclass(Tensor)
     return given.bool() & (wanted >= 0), wanted > 0
 
 
@@ -68,10 +69,11 @@ def unseen_thresholds(probabilities: Tensor, targets: Tensor, folds: Tensor) -> 
         thresholds[~others] = fitted_threshold(probabilities[others], targets[others]) or 0.5
     return thresholds
 
-# %% ../../nbs/scoring/00_likelihood.ipynb #6f6b2fd5
+# %% ../../nbs/scoring/00_likelihood.ipynb #447ca1c7
 def calibration_error(probabilities: Tensor, are_right: Tensor) -> float:
     "The expected calibration error of answers that were given with these `probabilities`."
-    bins, gaps = (10 * probabilities).long().clamp(0, 9), (are_right.double() - probabilities)
+    bins = (10 * probabilities).long().clamp(0, 9)
+    gaps = are_right.double() - probabilities
     return float(gaps.new_zeros(10).index_add(0, bins, gaps).abs().sum() / max(len(gaps), 1))
 
 # %% ../../nbs/scoring/00_likelihood.ipynb #8c027782
@@ -172,7 +174,7 @@ class Classes(Likelihood):
         confidences = self.log_probabilities(scores).exp().gather(1, given)
         return calibration_error(confidences[y >= 0], (given == y)[y >= 0])
 
-# %% ../../nbs/scoring/00_likelihood.ipynb #ecacadf6
+# %% ../../nbs/scoring/00_likelihood.ipynb #e74f083d
 def inner_loss(loss_func: Any) -> Any:
     "The PyTorch loss or the function inside our `TargetLoss`, or inside one of fastai's."
     loss = getattr(loss_func, "loss", loss_func)
@@ -181,7 +183,8 @@ def inner_loss(loss_func: Any) -> Any:
 
 def likelihood_of(target: Target, loss_func: Any, training_targets: Tensor) -> Likelihood | None:
     "The likelihood of `target`, if `loss_func` reads the scores as that does."
-    loss, probe = inner_loss(loss_func), torch.linspace(-1, 2, target.n_out)[None]
+    loss = inner_loss(loss_func)
+    probe = torch.linspace(-1, 2, target.n_out)[None]
     if target.groups:
         classes = Classes(target, loss, training_targets)
         return classes if loss_func.activation(probe).allclose(classes.log_probabilities(probe).exp()) else None

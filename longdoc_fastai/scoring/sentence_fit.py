@@ -34,7 +34,7 @@ from longdoc_fastai.scoring.features import (
 from .likelihood import Likelihood
 from ..text.inputs import as_text
 
-# %% ../../nbs/scoring/03_sentence_fit.ipynb #24307580
+# %% ../../nbs/scoring/03_sentence_fit.ipynb #1debc483
 class SearchQuestions(NamedTuple):
     "Of a target."
 
@@ -45,11 +45,13 @@ class SearchQuestions(NamedTuple):
 
 def questions_of(target: Target) -> SearchQuestions:
     "What the finder looks for."
-    meanings, present = target.meanings(), target.present_outputs
+    meanings = target.meanings()
+    present = target.present_outputs
     if not target.choices:
         return SearchQuestions(meanings, np.diag(present), np.zeros(target.n_out, int))
     answers = [as_text(answer).lower() for some in target.choices for answer in some]
-    texts, of_outputs = [], np.zeros((target.n_out, len(target.groups)), np.float32)
+    texts = []
+    of_outputs = np.zeros((target.n_out, len(target.groups)), np.float32)
     for place, (column, group) in enumerate(zip(target.columns, target.groups, strict=True)):
         question = target.descriptions.get(column, plain_words(column))
         own = [meanings[i].removeprefix(question).strip() for i in group]
@@ -125,12 +127,13 @@ def training_set_of(corpus: Corpus, pieces: Pieces, questions: SearchQuestions) 
     examples = Examples(features, starts, np.vstack(marked), answers, corpus.groups.numbers[rows])
     return TrainingSet(rows, examples, vocabulary, starting_weights(vocabulary, asked))
 
-# %% ../../nbs/scoring/03_sentence_fit.ipynb #57d70357
+# %% ../../nbs/scoring/03_sentence_fit.ipynb #f6b919bd
 def _words_read(examples: Examples, best: np.ndarray) -> csr_array:
     "A row for each document and output, with the features of its `best [documents, 3, outputs]` sentences."
     n_documents, _, n_out = best.shape
     rows = np.broadcast_to(np.arange(n_documents * n_out).reshape(n_documents, 1, n_out), best.shape)
-    weights, sentences = np.broadcast_to(RANK_WEIGHTS[:, None], best.shape), best + examples.starts[:-1, None, None]
+    weights = np.broadcast_to(RANK_WEIGHTS[:, None], best.shape)
+    sentences = best + examples.starts[:-1, None, None]
     shape = n_documents * n_out, examples.features.shape[0]
     return coo_array((weights.ravel(), (rows.ravel(), sentences.ravel())), shape).tocsr() @ examples.features
 
@@ -139,12 +142,15 @@ def fit_reader(
     examples: Examples, finder: Finder, questions: SearchQuestions, likelihood: Likelihood, y: np.ndarray
 ) -> Reader:
     "The reader that fits the targets `y`."
-    searches, present = questions.of_outputs.argmax(axis=1), questions.of_outputs.sum(axis=1)
+    searches = questions.of_outputs.argmax(axis=1)
+    present = questions.of_outputs.sum(axis=1)
     best = np.stack([best_sentences(scores)[:, searches] for scores in finder.held_out])
     inputs = np.stack(
         [reader_inputs(scores[:, searches], own) for scores, own in zip(finder.held_out, best, strict=True)]
     )
-    centre, n_out, n_features = inputs.mean(axis=(0, 2), keepdims=True), len(searches), examples.features.shape[1]
+    centre = inputs.mean(axis=(0, 2), keepdims=True)
+    n_out = len(searches)
+    n_features = examples.features.shape[1]
 
     # Only the pairs of an output and a feature that occur get a weight.
     read = _words_read(examples, best)
@@ -153,7 +159,8 @@ def fit_reader(
     read = csr_array((read.data * _WORDS_SCALE, columns.astype(np.int32), read.indptr), (read.shape[0], len(used)))
 
     # Each weight is a standard normal times its prior's scale.
-    n_kinds, centred = questions.kinds.max() + 1, torch.from_numpy(inputs - centre).float()
+    n_kinds = questions.kinds.max() + 1
+    centred = torch.from_numpy(inputs - centre).float()
     shared, own, words = free = [torch.zeros(5, n_kinds), torch.zeros(5, n_out), torch.zeros(len(used))]
 
     def weights() -> Tensor:
@@ -171,7 +178,8 @@ def fit_reader(
     shared.requires_grad_(), own.requires_grad_()
     options: Any = {"max_iter": 35, "history_size": 6, "line_search_fn": "strong_wolfe", "tolerance_change": 1e-4}
     torch.optim.LBFGS(free, **options).step(find_gradient)
-    fitted, all_words = weights().detach().numpy(), np.zeros(n_features * n_out, np.float32)
+    fitted = weights().detach().numpy()
+    all_words = np.zeros(n_features * n_out, np.float32)
     all_words[used] = words.numpy() * _WORDS_SCALE
     bias = fitted[-1] - (centre[0] * fitted[:-1]).sum(axis=0)
     return Reader(

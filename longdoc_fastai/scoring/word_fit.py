@@ -45,10 +45,12 @@ from longdoc_fastai.scoring.features import (
 from .likelihood import Likelihood, calibrated_loss, soft_maximum
 from ..text.chunks import PAD, Chunker, Document, Sections
 
-# %% ../../nbs/scoring/02_word_fit.ipynb #1ee43bc6
+# %% ../../nbs/scoring/02_word_fit.ipynb #ae3c02f6
 def _with_punctuation(rows: np.ndarray, is_punctuation: np.ndarray) -> np.ndarray:
     "The buckets of the tokens and pairs in `rows` that have any."
-    found, ngrams, n_tokens = is_punctuation[rows] & (rows != PAD), ngrams_of(rows), (rows != PAD).sum()
+    found = is_punctuation[rows] & (rows != PAD)
+    ngrams = ngrams_of(rows)
+    n_tokens = (rows != PAD).sum()
     has_some = found[ngrams.chunks, ngrams.positions]
     has_some[n_tokens:] |= found[ngrams.chunks[n_tokens:], ngrams.positions[n_tokens:] + 1]
     return ngrams.features[has_some]
@@ -62,7 +64,8 @@ def _vocabulary(corpus: Corpus, sample: np.ndarray, n_out: int) -> tuple[np.ndar
     "The buckets to keep, and the idf of each in the two views."
     chunker, documents = corpus.chunker, corpus.train.documents
     in_windows, n_windows = np.zeros(N_BUCKETS, np.int32), 0
-    is_punctuation, is_wording = np.isin(pieces_of(chunker.tokenizer).roles, (OTHER, STOP)), np.ones(N_BUCKETS, bool)
+    is_punctuation = np.isin(pieces_of(chunker.tokenizer).roles, (OTHER, STOP))
+    is_wording = np.ones(N_BUCKETS, bool)
 
     def read(row: int) -> np.ndarray:
         nonlocal n_windows
@@ -73,16 +76,19 @@ def _vocabulary(corpus: Corpus, sample: np.ndarray, n_out: int) -> tuple[np.ndar
             in_windows[buckets] += times
             if corpus.has_named_groups:
                 is_wording[_with_punctuation(rows, is_punctuation)] = False
-            seen, n_windows = np.union1d(seen, buckets) if len(seen) else buckets, n_windows + counts.shape[0]
+            seen = np.union1d(seen, buckets) if len(seen) else buckets
+            n_windows = n_windows + counts.shape[0]
         return seen
 
     sources = corpus.sources.among(sample)
     sharing = sources.tally(read, N_BUCKETS)
     # The first token of an empty document is nobody's text, and with it no view is ever without a feature.
     opening_token = ngrams_of(chunker.rows(chunker.cut_cleaned(Sections([""])))).features[0]
-    n, in_documents = max(len(sources.rows), LEAST_DOCUMENTS), sharing.n_documents
+    n = max(len(sources.rows), LEAST_DOCUMENTS)
+    in_documents = sharing.n_documents
     in_documents[opening_token], sharing.n_groups[opening_token], is_wording[opening_token] = n, n, True
-    kept, for_passages = sharing.commonest(_most_features(n_out)), np.clip(n // 25, LEAST_DOCUMENTS, 14)
+    kept = sharing.commonest(_most_features(n_out))
+    for_passages = np.clip(n // 25, LEAST_DOCUMENTS, 14)
     passage_idf = (1 + np.log((1 + n_windows) / (1 + in_windows[kept]))) * (in_documents[kept] >= for_passages)
     passage_idf *= is_wording[kept]
     whole_idf = (1 + np.log((1 + n) / (1 + in_documents[kept]))) * is_wording[kept]
@@ -158,7 +164,7 @@ class _Batches:
                 self._file.seek(batch)
             yield pickle.load(self._file) if isinstance(batch, int) else batch
 
-# %% ../../nbs/scoring/02_word_fit.ipynb #e43769de
+# %% ../../nbs/scoring/02_word_fit.ipynb #97edc3d0
 _BIAS_SCALE = 0.1
 
 
@@ -171,7 +177,8 @@ class _Problem(NamedTuple):
     penalty: float
 
     def _loss(self, batch: _Batch, rows: Tensor, is_training: np.ndarray) -> Tensor:
-        owners, counts = torch.from_numpy(batch.owners), is_training[batch.documents]
+        owners = torch.from_numpy(batch.owners)
+        counts = is_training[batch.documents]
         scores = soft_maximum(rows, owners)
         loss = self.likelihood.loss(scores[counts] * self.present, self.y[batch.documents[counts]])
         marks = batch.marks[counts[batch.owners[batch.marks[:, 0]]]]
@@ -192,13 +199,16 @@ class _Problem(NamedTuple):
 
     def solve(self, rows: np.ndarray) -> tuple[Tensor, Tensor]:
         "The weights and the bias that fit those of these `rows` that are in the batches."
-        batches, is_training = self.batches, np.isin(np.arange(len(self.y)), np.intersect1d(rows, self.batches.rows))
-        weights, bias = torch.zeros(batches.n_features, batches.n_out), torch.zeros(batches.n_out)
+        batches = self.batches
+        is_training = np.isin(np.arange(len(self.y)), np.intersect1d(rows, self.batches.rows))
+        weights = torch.zeros(batches.n_features, batches.n_out)
+        bias = torch.zeros(batches.n_out)
         n_rows = sum(is_training[batch.documents[batch.owners]].sum() for batch in batches.holding(is_training))
         bias -= np.log(max(n_rows, 1) / max(is_training.sum(), 1)) / _BIAS_SCALE  # the soft maximum starts at zero
 
         def find_gradient() -> float:
-            weights.grad, bias.grad = weights * self.penalty, torch.zeros_like(bias)
+            weights.grad = weights * self.penalty
+            bias.grad = torch.zeros_like(bias)
             total = float(weights.grad.flatten() @ weights.flatten()) / 2
             of_batch = partial(self._gradient, weights, bias, is_training)
             for loss, of_weights, of_bias in batches.map(of_batch, batches.holding(is_training)):
@@ -213,7 +223,8 @@ class _Problem(NamedTuple):
 
     def run(self, trial: Trial) -> np.ndarray:
         "The scores of the rows that `trial` holds out."
-        batches, scores = self.batches, torch.zeros(len(self.y), len(self.present))
+        batches = self.batches
+        scores = torch.zeros(len(self.y), len(self.present))
         weights, bias = self.solve(trial.train_rows)
         kept = batches.holding(np.isin(np.arange(len(self.y)), trial.test_rows))
         for batch in chain(kept, batches.made_anew(np.setdiff1d(trial.test_rows, batches.rows))):
@@ -235,7 +246,7 @@ def _best_of(problems: list[_Problem], folds: Folds) -> tuple[_Problem, np.ndarr
     best, scores = min(tried, key=loss) if len(tried) > 1 and own.trials else tried[0]
     return best, scores if folds.trials else None
 
-# %% ../../nbs/scoring/02_word_fit.ipynb #47652e34
+# %% ../../nbs/scoring/02_word_fit.ipynb #284adef8
 class _Reader(NamedTuple):
     chunker: Chunker
     documents: Sequence[Document]
@@ -268,7 +279,8 @@ def fit_words(
     train, folds, n_out = corpus.train, corpus.inner_folds, likelihood.n_out
     sample = np.sort(corpus.rows_to_learn(MOST_PASSAGE_TOKENS))
     vocabulary, passage_idf, whole_idf = _vocabulary(corpus, sample, n_out)
-    y, present = torch.from_numpy(train.targets), torch.from_numpy(corpus.target.present_outputs)
+    y = torch.from_numpy(train.targets)
+    present = torch.from_numpy(corpus.target.present_outputs)
 
     def fit(
         read: Any, rows: np.ndarray, idf: np.ndarray, n_steps: int, penalties: list[float]

@@ -38,7 +38,7 @@ from longdoc_fastai.text.inputs import (
     unescape_formulas,
 )
 
-# %% ../../nbs/storage/02_answer_tables.ipynb #a842d5c9
+# %% ../../nbs/storage/02_answer_tables.ipynb #8be8b1ab
 FINGERPRINT = "fingerprint"
 
 
@@ -71,7 +71,8 @@ def is_ticked(cell: Any) -> bool:
 
 
 def _marks(row: Mapping[Any, Any], has_new_passage: bool) -> list[str]:
-    shown, given = quotes_in(row.get("passage")), as_text(row.get("mark"))
+    shown = quotes_in(row.get("passage"))
+    given = as_text(row.get("mark"))
     if is_missing(given):
         return shown if has_new_passage else []
     if shown and as_flag(given) == 1 and not given.strip().isdecimal():
@@ -83,7 +84,7 @@ def _marks(row: Mapping[Any, Any], has_new_passage: bool) -> list[str]:
         raise ValueError(f"the mark is {given!r}, but there are {len(shown)} passage(s). Give a number, or a quotation")
     return [shown[number - 1] for number in numbers]
 
-# %% ../../nbs/storage/02_answer_tables.ipynb #983f6c85
+# %% ../../nbs/storage/02_answer_tables.ipynb #bcbad9be
 _OWN_COLUMNS = ["text_id", "wording", "answers", "absent", "column", "mark", "page", "passage", "flagged", "confidence"]
 _OWN_COLUMNS += ["checked", "caution", "error", "bytes", FINGERPRINT]
 _NEEDED = ["question", "answer"]
@@ -98,7 +99,8 @@ def _checked_answer(row: Mapping[Any, Any], first: Hashable, is_workbook: bool) 
     if written[1:2] != now[1:2] and re.fullmatch(r"-?(\d{10,}|0[.,]0000\d+)", digits := as_text(row["answer"])):
         # We hashed it with an exponent, and the spreadsheet has spelt it out.
         now = fingerprint(document, question, float(digits.replace(",", ".")), row.get("passage")).split("-")
-    is_ours, tick = len(written) == len(now), as_text(row.get("checked")).strip()
+    is_ours = len(written) == len(now)
+    tick = as_text(row.get("checked")).strip()
     # A CSV file in a code page may have lost some letters of a passage.
     marks = _marks(row, has_new_passage=is_ours and is_workbook and written[2] != now[2])
     if is_ticked(tick):
@@ -131,7 +133,7 @@ def _checked_answer(row: Mapping[Any, Any], first: Hashable, is_workbook: bool) 
     )
     return found, is_checked
 
-# %% ../../nbs/storage/02_answer_tables.ipynb #6eec9a5f
+# %% ../../nbs/storage/02_answer_tables.ipynb #bcb83664
 def _other_sheet(table: Table, columns: list[str], name: str) -> list[dict[Hashable, Any]]:
     from longdoc_fastai.io.tables import read_rows
 
@@ -151,7 +153,10 @@ def checked_table_in(
     rows: Sequence[tuple[Any, Mapping[Any, Any]]], where: object, is_workbook: bool = False
 ) -> CheckedTable:
     "What a person has checked among these numbered `rows`."
-    answers, unchecked, asked, names = dict[Any, CheckedAnswer](), [], {}, list(rows[0][1]) if rows else []
+    answers = dict[Any, CheckedAnswer]()
+    unchecked = []
+    asked = {}
+    names = list(rows[0][1]) if rows else []
     first = next((name for name in names if plain_name(name) in ("file", "document")), names[0] if names else None)
     for number, row in rows:
         if is_missing(row["question"]):
@@ -333,7 +338,7 @@ def holds_predictions(names: Iterable[Any], beside: str = "n_tokens") -> bool:
     columns = list(map(str, names))
     return {"n_tokens", beside} <= set(columns) and any(name.startswith("prediction") for name in columns)
 
-# %% ../../nbs/storage/02_answer_tables.ipynb #61f7a0d7
+# %% ../../nbs/storage/02_answer_tables.ipynb #286f343d
 def _wide_sheet(table: Table) -> pd.DataFrame | None:
     "The sheet of answers, if `table` is such a workbook."
     from longdoc_fastai.io.tables import read_rows, with_columns
@@ -387,7 +392,8 @@ def _changed_flags(flags: np.ndarray, predicted: np.ndarray, probabilities: np.n
 
 def _changes(df: pd.DataFrame, column: Hashable, place: int, n_columns: int, delimiter: str | None) -> list[Any]:
     "For each row, the person's answer in `column`, or `None`."
-    cells, labels = df[column], [name[2:] for name in map(str, df) if name.startswith("p_")]
+    cells = df[column]
+    labels = [name[2:] for name in map(str, df) if name.startswith("p_")]
     if f"prediction_{(question := str(column).removeprefix('prediction_'))}" in df:
         return _changed_classes(df, cells, df[f"prediction_{question}"], f"p_{question}_")
     if not labels:  # numbers, of which several are joined by semicolons
@@ -410,13 +416,14 @@ def _changes(df: pd.DataFrame, column: Hashable, place: int, n_columns: int, del
     lists = [_as_set(cell, delimiter or ";") for cell in cells]
     flags = np.array([[loose_form(label) in own for label in labels] for own in lists])
     edits = np.stack([changed(label, flags[:, i]) for i, label in enumerate(labels)], axis=1)
-    known, final = set(map(loose_form, labels)), np.where(np.isnan(edits), flags, edits) > 0
+    known = set(map(loose_form, labels))
+    final = np.where(np.isnan(edits), flags, edits) > 0
     return [
         [*np.array(labels)[has_it].tolist(), *sorted(own - known)] if own - known or not np.isnan(row).all() else None
         for own, row, has_it in zip(lists, edits, final, strict=True)
     ]
 
-# %% ../../nbs/storage/02_answer_tables.ipynb #797ae237
+# %% ../../nbs/storage/02_answer_tables.ipynb #51da6f8f
 def checked_in_wide(
     df: pd.DataFrame,
     first_col: Hashable,  # Of the files' names or of the texts
@@ -440,7 +447,8 @@ def checked_in_wide(
     own = ("p_", "prediction", "label_", "n_tokens", "n_chunks", "checked")
     others = df[[name for name in df if name != first and not str(name).startswith(own)]].to_dict("records")
 
-    answers, unchecked = list[CheckedAnswer](), list[CheckedAnswer]()
+    answers = list[CheckedAnswer]()
+    unchecked = list[CheckedAnswer]()
     for place, name in enumerate(label_cols):
         # A label column that had the name of one of ours was given a prefix.
         column = find_column(df, f"label_{name}" if f"label_{name}" in df else name, "label_col")

@@ -133,7 +133,7 @@ def begun_phase(file: Path, n_done: int) -> BegunPhase | None:
     n_trained = fit.get("number of trained parameters", 0)
     return BegunPhase(n_trained, fit.get("epochs", 0), fit.get("backprop_frac", 1.0), n_steps)
 
-# %% ../../nbs/storage/05_checkpoints.ipynb #8f20ab90
+# %% ../../nbs/storage/05_checkpoints.ipynb #a00673f9
 CHOICE_FILE = ".longdoc-choice.json"
 
 
@@ -154,7 +154,8 @@ def begun_job(out: Path, has_encoder: bool) -> BegunJob:
     "That of the folder `out`. A job that goes on from a saved model `has_encoder` already."
     checkpoints = [file for file in out.glob("*.ckpt") if re.fullmatch(r"resume|fold-\d+", file.stem)]
     for file in checkpoints:
-        unhidden, best = out / f"{file.stem}-best.pth", run_files(out, file.stem)[1]
+        unhidden = out / f"{file.stem}-best.pth"
+        best = run_files(out, file.stem)[1]
         if unhidden.exists() and not best.exists():
             shutil.copyfile(unhidden, best)
     if any(_load(file.read_bytes(), file)["checkpoint_version"] < 3 for file in checkpoints):

@@ -294,7 +294,7 @@ class OnnxConfig(ModelConfig):
     tokenizer: dict[str, Any]
     onnx_format: int = ONNX_FORMAT
 
-# %% ../../nbs/storage/01_folder.ipynb #87cbcedc
+# %% ../../nbs/storage/01_folder.ipynb #237a7f7e
 _ADDED_IN_FORMAT: dict[int, dict[str, Any]] = {
     2: {"arch": None, "prompt": {}, "words": False, "fits_words": True, "has_record": False, "split": None},
     3: {"get_x": None, "loss_func": None, "dense_has_tanh": [], "descriptions": {}, "reads_spelt_out": True},
@@ -310,7 +310,8 @@ def config_of(settings: Mapping[str, Any]) -> TorchConfig | OnnxConfig:
         values |= added
     values |= settings
     values["prompt"] = Prompt(**values["prompt"])
-    values["threshold"], target = Threshold.from_settings(settings["target"]), saved_target(settings["target"])
+    values["threshold"] = Threshold.from_settings(settings["target"])
+    target = saved_target(settings["target"])
     columns = {as_text(column): column for column in target.columns}
     values["target"] = replace(
         target, descriptions={columns.get(name, name): text for name, text in values["descriptions"].items()}

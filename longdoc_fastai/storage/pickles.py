@@ -121,7 +121,7 @@ def _restore_blend(blend: Any, state: dict[str, Any]) -> None:
     arrays = state["words"].arrays() | rows | {"least_documents": [2]}
     vars(blend).update(vars(_today("storage.folder:open_blend")(arrays)))
 
-# %% ../../nbs/storage/04_pickles.ipynb #111ac537
+# %% ../../nbs/storage/04_pickles.ipynb #5d55bedb
 Flag = float
 
 
@@ -155,16 +155,15 @@ def _migrate_loaders(dls: Any) -> None:
     from longdoc_fastai.data.loaders import ChunkedTextDataLoaders
     from longdoc_fastai.data.sources import read_ledger
 
-    steps, getter = dls.train_ds.tls[0].tfms.fs, next(iter(dls.train_ds.tls[-1].tfms.fs), None)
+    steps = dls.train_ds.tls[0].tfms.fs
+    getter = next(iter(dls.train_ds.tls[-1].tfms.fs), None)
     of_texts, transform = steps[0], steps[-1]
     if type(getter) is not ReadColumns or getter is of_texts:
         return
     facts = {name: vars(getter)[name] for name in ("absent", "descriptions") if name in vars(getter)}
     facts |= {"label_delim": vars(getter).get("delimiter"), "with_noes": tuple(vars(getter).get("with_noes", ()))}
-    target, group_col = (
-        replace(target_of(dls.train_ds), **facts),
-        vars(of_texts).get("splitting", Gone(None)).arguments[0],
-    )
+    target = replace(target_of(dls.train_ds), **facts)
+    group_col = vars(of_texts).get("splitting", Gone(None)).arguments[0]
     evidence_col, table = None, dls.train_ds.items
     if vars(transform).pop("marked", None) and len(table):
         evidence_col = next((name for name in table if table[name].map(str).str.startswith("{").any()), None)

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-# %% ../../nbs/storage/00_record.ipynb #ba13abf9
+# %% ../../nbs/storage/00_record.ipynb #3bc2461c
 def fair_sample(are_picked: np.ndarray) -> np.ndarray:
     "The rows that stand for new documents: those that were not picked for being hard, unless they are under ten."
     return ~are_picked if (~are_picked).sum() >= 10 else np.ones_like(are_picked)
@@ -63,7 +63,8 @@ class ScoredRows:
 
     def given(self, decode: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
         "`[documents, answers]`, by the model's `decode`, or at a row's own threshold."
-        given, has_own = np.array(decode(self.outputs)).reshape(self.targets.shape), ~np.isnan(self.thresholds)
+        given = np.array(decode(self.outputs)).reshape(self.targets.shape)
+        has_own = ~np.isnan(self.thresholds)
         if has_own.any():
             given[has_own] = self.outputs[has_own] > self.thresholds[has_own, None]
         return given
@@ -85,7 +86,8 @@ class ScoredRows:
 
     def with_labels(self, keys: np.ndarray, targets: np.ndarray) -> "ScoredRows":
         "With the `targets` of those `keys` that are among its rows."
-        own, places = self.targets.copy(), dict(zip(keys.tolist(), range(len(keys)), strict=True))
+        own = self.targets.copy()
+        places = dict(zip(keys.tolist(), range(len(keys)), strict=True))
         for row, key in enumerate(self.keys.tolist()):
             if key in places:
                 own[row] = targets[places[key]]

@@ -137,7 +137,7 @@ def pad_documents(documents: Sequence[np.ndarray]) -> np.ndarray:
         slot[: rows.shape[0], : rows.shape[1]] = rows
     return batch
 
-# %% ../../nbs/text/01_chunks.ipynb #bee29db9
+# %% ../../nbs/text/01_chunks.ipynb #0e6e0903
 @dataclass(eq=False)
 class Chunker:
     "Cuts documents into chunks, with the settings that `ChunkedTextBlock` documents."
@@ -237,7 +237,9 @@ class Chunker:
 
     def rows(self, document: Document, rng: random.Random | None = None) -> np.ndarray:
         "`[chunks, tokens]` ids: each chunk between the model's special tokens, then `PAD`."
-        spans, prefix, suffix = self.kept_spans(document, rng), self.tokenizer.prefix, self.tokenizer.suffix
+        spans = self.kept_spans(document, rng)
+        prefix = self.tokenizer.prefix
+        suffix = self.tokenizer.suffix
         if not (len(document.ids) or self.n_special):  # an encoder can't read nothing
             return np.array([[self.tokenizer.blank]], np.int32)
         rows = np.full((len(spans), np.diff(spans).max() + self.n_special), PAD, np.int32)
@@ -340,7 +342,7 @@ def short_keys(keys: np.ndarray) -> np.ndarray:
     "The first eight bytes of each of `keys`, as a number."
     return np.frombuffer(np.ascontiguousarray(keys, "S16").tobytes(), "<i8")[::2].copy()
 
-# %% ../../nbs/text/01_chunks.ipynb #5f1559d6
+# %% ../../nbs/text/01_chunks.ipynb #2400496d
 _REACH = 800
 _STRICT, _ANY_STOP = BOUNDARIES["sentence"]
 _FALLBACKS = [re.compile(pattern) for pattern in (r"[.!?…;:](?=\s)", r"[\n\f]", r"\s")]
@@ -353,7 +355,8 @@ def _is_numbering(piece: str) -> bool:
 
 def sentences_around(text: str, start: int, end: int) -> list[tuple[int, int]]:
     "The start and end of each sentence that `text[start:end]` touches."
-    left, right = max(start - _REACH, 0), min(end + _REACH, len(text))
+    left = max(start - _REACH, 0)
+    right = min(end + _REACH, len(text))
 
     def cuts(pattern: re.Pattern[str]) -> list[int]:
         found = [0] if left == 0 else []

@@ -123,12 +123,13 @@ def _write(shard: Shard, path: Path) -> None:
     with atomic_write(path.with_suffix(".sha256"), is_private=True) as file:
         file.write(file_checksum(path).encode())
 
-# %% ../../nbs/text/02_token_cache.ipynb #d880432a
+# %% ../../nbs/text/02_token_cache.ipynb #7d110d37
 class TokenStore:
     "Tokenized documents, in the order of their `keys`."
 
     def __init__(self, shards: list[Shard], keys: np.ndarray) -> None:
-        self.shards, self._starts = shards, np.cumsum([0, *map(len, shards)])
+        self.shards = shards
+        self._starts = np.cumsum([0, *map(len, shards)])
         self.keys, self._order = keys, keys.argsort()
         self._sorted_keys = keys[self._order]
 
@@ -169,7 +170,7 @@ class TokenizedDocuments(Sequence[Document]):
             return TokenizedDocuments(self.store, self.positions[index])
         return self.store.document(self.positions[index])
 
-# %% ../../nbs/text/02_token_cache.ipynb #d2e985b4
+# %% ../../nbs/text/02_token_cache.ipynb #020b0af8
 _SHARD_CHARACTERS, _SHARD_DOCUMENTS = 4_000_000, 10_000
 
 
@@ -188,7 +189,8 @@ def _groups(texts: Iterable[str | Sections]) -> Iterator[list[str | Sections]]:
 def tokenizer_threads(has_cache: bool) -> int:
     "How many threads tokenize."
     n_cpus = min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, 32)
-    n_ranks, wanted = int(os.environ.get("LOCAL_WORLD_SIZE", 1)), os.environ.get("OMP_NUM_THREADS", "")
+    n_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    wanted = os.environ.get("OMP_NUM_THREADS", "")
     if n_ranks == 1:
         return min(int(wanted), n_cpus) or 1 if wanted.isdecimal() else n_cpus
     # A launcher sets OMP_NUM_THREADS=1 for the training. With a cache folder, one rank tokenizes while the others wait.
@@ -209,7 +211,8 @@ def tokenize_corpus(
     cache: Path | bool = False,  # As `cache_folder` gives it
 ) -> TokenizedDocuments:
     "The documents of `texts`, in order."
-    keys, settings = [as_keys([])], chunker.fingerprint() if isinstance(cache, Path) else b""
+    keys = [as_keys([])]
+    settings = chunker.fingerprint() if isinstance(cache, Path) else b""
 
     def shard_of(group: list[str | Sections]) -> Shard:
         keys.append(as_keys(map(text_key, group)))
@@ -226,7 +229,7 @@ def tokenize_corpus(
     all_keys = np.concatenate(keys)
     return TokenizedDocuments(TokenStore(shards, all_keys), np.arange(len(all_keys)))
 
-# %% ../../nbs/text/02_token_cache.ipynb #ab7a44e4
+# %% ../../nbs/text/02_token_cache.ipynb #bc0b2dad
 _WORTH_CACHING = 1_000_000
 
 
@@ -234,7 +237,8 @@ def tokenize_texts(
     chunker: Chunker, texts: Callable[[], Iterable[str | Sections]], token_cache: bool | str | Path
 ) -> TokenizedDocuments:
     "As `tokenize_corpus`, with a progress bar, and a warning if `max_chunks` drops text. `texts` is called twice."
-    sizes, cache = list(map(n_characters, texts())), cache_folder(token_cache)
+    sizes = list(map(n_characters, texts()))
+    cache = cache_folder(token_cache)
     shown = with_progress(texts(), len(sizes), "Tokenizing")
     documents = tokenize_corpus(chunker, shown, cache if sum(sizes) >= _WORTH_CACHING else False)
     if chunker.max_chunks is not None:

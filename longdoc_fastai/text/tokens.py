@@ -213,7 +213,7 @@ class DocumentTokenizer:
         "The text of `ids`, as the encoder reads it."
         return self._backend.decode(ids.tolist(), skip_special_tokens=False)
 
-# %% ../../nbs/text/00_tokens.ipynb #47c4cd8b
+# %% ../../nbs/text/00_tokens.ipynb #0575e236
 class ExportedTokenizer(DocumentTokenizer):
     "The same tokenizer from its `export`, without transformers."
 
@@ -222,7 +222,8 @@ class ExportedTokenizer(DocumentTokenizer):
     unknown: int | None = None
 
     def __init__(self, file: Path, facts: dict[str, Any]) -> None:
-        self._backend, self.dtype = tokenizers.Tokenizer.from_file(str(file)), np.int32
+        self._backend = tokenizers.Tokenizer.from_file(str(file))
+        self.dtype = np.int32
         self._backend.encode_special_tokens = not facts["reads_markers"]
         self.prefix, self.suffix, self.blank, self.unknown = (
             facts[name] for name in ("prefix", "suffix", "blank", "unknown")
@@ -265,7 +266,8 @@ def _load_tokenizer(arch: str | Path, revision: str | None) -> Any:
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise ValueError(f"arch {str(arch)!r} has no tokenizer files. {remedy}")
     if file := _tokenizer_file(arch, revision):  # transformers puts its class's own steps in place of these
-        built, backend = tokenizers.Tokenizer.from_file(str(file)), tokenizer.backend_tokenizer
+        built = tokenizers.Tokenizer.from_file(str(file))
+        backend = tokenizer.backend_tokenizer
         backend.normalizer, backend.pre_tokenizer = built.normalizer, built.pre_tokenizer
     if not is_saved_model(arch):
         tokenizer.init_kwargs[_READS_MARKERS] = True

@@ -57,7 +57,7 @@ def _check_nesting(text: str) -> None:
                 f"The page has more than {_MOST_OPEN:,} tags open at once, which is the limit. Save it as text."
             )
 
-# %% ../../nbs/text/03_web_pages.ipynb #74d77048
+# %% ../../nbs/text/03_web_pages.ipynb #aa38b5a5
 _STRIKES = re.compile(r"text-decoration[\w-]*\s*:[^;]*line-through", re.IGNORECASE)
 _WITHOUT_ENTRY = {"hidden", "password", "submit", "reset", "button", "image", "file"}
 
@@ -88,7 +88,9 @@ def _page_text(text: str, reads_forms: bool) -> str:
     from selectolax.lexbor import LexborHTMLParser
 
     _check_nesting(text)
-    page, pieces, struck_classes = LexborHTMLParser(_CLOSED_IN_XHTML.sub("", text)), [], _struck_classes(text)
+    page = LexborHTMLParser(_CLOSED_IN_XHTML.sub("", text))
+    pieces = []
+    struck_classes = _struck_classes(text)
     # A stack, not recursion: unclosed tags nest deeply. Each entry says whether its line breaks count.
     waiting: list[tuple[Any, bool]] = [(page.root, False)]
     while waiting:
