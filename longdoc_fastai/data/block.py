@@ -380,19 +380,19 @@ class ChunkedDL(TfmdDL):
         finally:
             chunk_draw.reset(earlier)
 
-# %% ../../nbs/data/00_block.ipynb #350872b7
+# %% ../../nbs/data/00_block.ipynb #10e6632b
 class ChunkedTextBlock(TransformBlock):
     """A `TransformBlock` for documents of any length.
 
     - `arch`: The encoder: a name on the HuggingFace hub, or a folder.
-    - `chunk_len`: Tokens in a chunk, with the special ones. By default 128, or a quarter of a long-context limit.
+    - `chunk_len`: Tokens in a chunk, with the special ones. By default 128, or more for a long-context encoder.
     - `overlap`: The tokens that neighbouring chunks share.
     - `boundary`: Where a chunk may end: "token", "sentence" or "paragraph".
     - `max_chunks`: The most chunks to read of a document; `None` reads all.
     - `keep`: Which chunks to read then: "head", "tail", "head_tail", "spread" or "random".
     - `clean`: Applied to each text first, such as `strip_html`.
     - `max_chars`: A longer document is refused.
-    - `token_cache`: A folder keeps the tokens for later runs; `False` holds them in memory.
+    - `token_cache`: `True` uses a temporary file, `False` memory, and a folder keeps the tokens for later runs.
     - `revision`: Of the encoder on the hub: a branch, a tag or a commit.
     """
 

@@ -253,7 +253,7 @@ class DataRecipe:
     def loaders(self, corpus: Corpus) -> Any:
         return loaders_for(corpus, **self.loading)
 
-# %% ../../nbs/data/03_loaders.ipynb #df22e477
+# %% ../../nbs/data/03_loaders.ipynb #09de436c
 class ChunkedTextDataLoaders(DataLoaders):
     "Factory methods for `DataLoaders` of long documents."
 
@@ -329,14 +329,14 @@ class ChunkedTextDataLoaders(DataLoaders):
         - `is_lm`: Make batches for `longdoc_lm_learner`, which needs no labels.
         - `bs`: Documents in a batch, on each rank; with `is_lm`, chunks on all ranks together.
         - `arch`: The encoder: a name on the HuggingFace hub, or a folder.
-        - `chunk_len`: Tokens in a chunk, with the special ones. By default 128, or a quarter of a long-context limit.
+        - `chunk_len`: Tokens in a chunk, with the special ones. By default 128, or more for a long-context encoder.
         - `overlap`: The tokens that neighbouring chunks share.
         - `boundary`: Where a chunk may end: "token", "sentence" or "paragraph".
         - `max_chunks`: The most chunks to read of a document; `None` reads all.
         - `keep`: Which chunks to read then: "head", "tail", "head_tail", "spread" or "random".
         - `clean`: Applied to each text first, such as `strip_html`.
         - `max_chars`: A longer document is refused.
-        - `token_cache`: A folder keeps the tokens for later runs; `False` holds them in memory.
+        - `token_cache`: `True` uses a temporary file, `False` memory, and a folder keeps the tokens for later runs.
         - `revision`: Of the encoder on the hub: a branch, a tag or a commit.
         - `kwargs`: For fastai's `dataloaders`, such as `device` or `num_workers`.
         """

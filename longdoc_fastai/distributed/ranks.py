@@ -240,7 +240,7 @@ def item_fingerprints(dataset: Any) -> list[bytes]:
         return [fingerprint(item) for item in items]
     return [b""] * len(dataset)
 
-# %% ../../nbs/distributed/01_ranks.ipynb #c753fdc5
+# %% ../../nbs/distributed/01_ranks.ipynb #d2ecd548
 def share_split(dls: DataLoaders, ranks: Ranks) -> None:
     "Make the loaders of `dls` hold the items that rank 0's do, if this rank has them all."
     mine = [item_fingerprints(dl.dataset) for dl in dls.loaders]
@@ -270,6 +270,16 @@ def _with_items(dataset: Any, pool: list[Any], positions: list[int]) -> Any:
     return result
 
 
+def _first_difference(facts: Mapping[str, Any], purpose: str, ranks: Ranks) -> str | None:
+    first, *others = ranks.meet(purpose, facts)
+    for rank, theirs in enumerate(others, start=1):
+        for name in (name for name in first | theirs if first.get(name) != theirs.get(name)):
+            figures = f" ({first.get(name)} and {theirs.get(name)})"
+            is_readable = len(figures) < 60 and not isinstance(first.get(name), bytes)
+            return f"Ranks 0 and {rank} differ in their {name}{figures if is_readable else ''}"
+    return None
+
+
 def check_same_data(dl: DataLoader, items: bytes, ranks: Ranks, content: Mapping[str, Any] | None = None) -> None:
     "Refuse to go on unless `dl`, whose `items` have that fingerprint, has the same `content` on every rank."
     facts = {
@@ -281,17 +291,13 @@ def check_same_data(dl: DataLoader, items: bytes, ranks: Ranks, content: Mapping
         "seq_len": vars(dl).get("seq_len"),
         **(content or {}),
     }
-    first, *others = ranks.meet("read a data loader", facts)
-    for rank, theirs in enumerate(others, start=1):
-        for fact, value in first.items():
-            if theirs[fact] != value:
-                figures = "" if isinstance(value, bytes) else f" ({value} and {theirs[fact]})"
-                raise ValueError(
-                    f"Ranks 0 and {rank} were given different data: they differ in their {fact}{figures}. Give every "
-                    "rank the whole data set with the same settings, and a seed to whatever samples or splits it."
-                )
+    if difference := _first_difference(facts, "read a data loader", ranks):
+        raise ValueError(
+            f"{difference}, so they were given different data. Give every rank the whole data set with the same "
+            "settings, and a seed to whatever samples or splits it."
+        )
 
-# %% ../../nbs/distributed/01_ranks.ipynb #0fc8b4b2
+# %% ../../nbs/distributed/01_ranks.ipynb #6691d56f
 def plain_settings(thing: Any) -> Any:
     "The class of `thing` and its numbers, with those of the losses that it wraps."
     if isinstance(thing, Tensor):
@@ -325,14 +331,8 @@ _SETTINGS |= {"beta", "delta", "reduction"}
 
 def check_same_settings(settings: Mapping[str, Any], ranks: Ranks) -> None:
     "Refuse to go on unless all ranks have the same `settings`."
-    first, *others = ranks.meet("compare their settings", settings)
-    for rank, theirs in enumerate(others, start=1):
-        for name in (name for name in first | theirs if first.get(name) != theirs.get(name)):
-            figures = f" ({first.get(name)} and {theirs.get(name)})"
-            is_readable = len(figures) < 60 and not isinstance(first.get(name), bytes)
-            raise ValueError(
-                f"Ranks 0 and {rank} differ in their {name}{figures if is_readable else ''}. Set it on every rank."
-            )
+    if difference := _first_difference(settings, "compare their settings", ranks):
+        raise ValueError(f"{difference}. Set it on every rank.")
 
 # %% ../../nbs/distributed/01_ranks.ipynb #0139eb42
 def share_model(learn: Learner, ranks: Ranks) -> None:

@@ -117,7 +117,7 @@ if TYPE_CHECKING:
     from longdoc_fastai.reports.measuring import LengthReport
     from longdoc_fastai.reports.pages import Explanation
 
-# %% ../../nbs/learner/09_core.ipynb #8af363ff
+# %% ../../nbs/learner/09_core.ipynb #f436296d
 class _DueBlend(NamedTuple):
     corpus: Corpus  # As it was when the fit began
     earlier: EarlierModel | None
@@ -129,6 +129,7 @@ _OWN_ATTRIBUTES = {"_loss_func", "descriptions", "history", "words", "blend_repo
 _OWN_ATTRIBUTES |= {"_encoder_saw_labels"}
 _STOCK_CALLBACKS = {TrainEvalCallback, Recorder, ProgressCallback, CastToTensor, MixedPrecision, FitThreshold}
 _STOCK_CALLBACKS |= {LeaveOutUnknown, CheckMetrics, LearnFromMarks, ShareWork, GlobalBatch, StayInStep}
+_STOCK_CALLBACKS |= {FasterHead, ResumeCallback}
 
 
 def _needs_fastais_loop(dl: DataLoader, callbacks: Sequence[Callback]) -> bool:
@@ -137,7 +138,7 @@ def _needs_fastais_loop(dl: DataLoader, callbacks: Sequence[Callback]) -> bool:
         return True
     return has_own_transforms(dl) or bool(set(map(type, callbacks)) - _STOCK_CALLBACKS)
 
-# %% ../../nbs/learner/09_core.ipynb #c2ba80e8
+# %% ../../nbs/learner/09_core.ipynb #4d5ecde2
 class LongDocLearner(EncoderLearner):
     "A `Learner` for a `ChunkedClassifier`."
 
@@ -177,20 +178,6 @@ class LongDocLearner(EncoderLearner):
         self.lock: Any = threading.RLock()  # `predict` holds it around `get_preds`, which takes it too
         self.equalize_batches()
         self._allow_unknown_flags()
-
-    def _allow_unknown_flags(self) -> None:
-        "Have the loss and the metrics leave out a flag that nobody has decided, if the target has flags."
-        if target_of(self.dls.train_ds).has_threshold and not self.find_cb(LeaveOutUnknown):
-            self.add_cbs([LeaveOutUnknown(), CheckMetrics()])
-
-    def add_own_callbacks(self, head_lr_mult: float | None, learns_from_marks: bool) -> None:
-        "Add those that this model and its target need."
-        if head_lr_mult is not None:
-            self.add_cb(FasterHead(head_lr_mult))
-        if learns_from_marks:
-            self.add_cb(LearnFromMarks())
-        if self.target.has_threshold and hasattr(self.loss_func, "thresh"):
-            self.add_cb(FitThreshold())
 
     # What it predicts.
 
@@ -247,19 +234,6 @@ class LongDocLearner(EncoderLearner):
         value = torch.as_tensor(getattr(self.loss_func, "thresh", 0.5), dtype=torch.float64).tolist()
         return Threshold(value, self.has_fitted_threshold)
 
-    def restore_threshold(self, stored: Threshold) -> None:
-        "Take a `stored_threshold`. A fitted one goes on following the validation set."
-        self.threshold = stored.value
-        if stored.is_fitted and (fitter := self.find_cb(FitThreshold)):
-            fitter.adopt(self.threshold)
-
-    def _metric_values(self, metrics: Sequence[Metric], scores: Tensor, targets: Tensor) -> dict[str, float]:
-        return metric_values(metrics, OneBatch(self, scores, targets))
-
-    def _validation_values(self, scores: Tensor, rows: LabelledDocuments) -> dict[str, float]:
-        targets = torch.from_numpy(rows.targets).view(-1, *self.dls.valid_ds.tls[-1][0].shape)
-        return self._metric_values([AvgLoss(), *self.metrics], scores, targets)
-
     # What it hands to other parts.
 
     @property
@@ -292,11 +266,6 @@ class LongDocLearner(EncoderLearner):
     @property
     def _encoder(self) -> EncoderScorer:
         return EncoderScorer(self._backend, self.chunker, self.ranks)
-
-    def _likelihood(self, corpus: Corpus) -> Likelihood | None:
-        if not (corpus.target.kind and len(corpus.train)):
-            return None
-        return likelihood_of(corpus.target, self.loss_func, torch.from_numpy(corpus.train.targets))
 
     @property
     def token_budget(self) -> int:
@@ -391,22 +360,6 @@ class LongDocLearner(EncoderLearner):
         self._fit_due_blend()
         super()._do_epoch_validate(*args, **kwargs)
 
-    def read_label_names(self) -> None:
-        "Give a `LabelMatchHead` the names of its labels, unless it has them."
-        head = unscaled(self.model.head)
-        if not isinstance(head, LabelMatchHead):
-            return
-
-        def read() -> tuple[Tensor, Tensor] | None:
-            return None if head.has_names else names_and_sample(self._encoder, self.corpus)
-
-        if found := self.on_one_rank("read the labels' names", read):
-            head.set_names(*found)
-
-    def _phase_to_resume(self) -> BegunPhase | None:
-        resuming = self.find_cb(ResumeCallback)
-        return resuming.phase_ahead() if resuming else None
-
     # Predicting. Every answer comes from the `predictor`, which is that of an ONNX export with another back end.
 
     @property
@@ -425,9 +378,9 @@ class LongDocLearner(EncoderLearner):
             raise TypeError("predict takes one document. Use predict_df for several, or Sections([...]) for its parts.")
         if pd.api.types.is_scalar(item) and pd.isna(item):
             raise ValueError(f"The text is missing: predict got {item!r}. Pass a string, which may be empty.")
-        callbacks = [
-            one for event in ("before_validate", "before_batch", "after_pred") for one in self.ordered_cbs(event)
-        ]
+        events = ["before_validate", "before_batch", "after_pred"]
+        events += [] if self.is_fitting else ["after_batch", "after_validate"]
+        callbacks = [one for event in events for one in self.ordered_cbs(event)]
         if rm_type_tfms is not None or _needs_fastais_loop(self.dls.valid, callbacks):
             with self.lock:
                 item = self._text_of(item) if isinstance(item, Path) and rm_type_tfms is None else item
@@ -494,6 +447,72 @@ class LongDocLearner(EncoderLearner):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self.lock = threading.RLock()
+
+# %% ../../nbs/learner/09_core.ipynb #a6f63344
+@patch
+def _allow_unknown_flags(self: LongDocLearner) -> None:
+    "Have the loss and the metrics leave out a flag that nobody has decided, if the target has flags."
+    if target_of(self.dls.train_ds).has_threshold and not self.find_cb(LeaveOutUnknown):
+        self.add_cbs([LeaveOutUnknown(), CheckMetrics()])
+
+
+@patch
+def add_own_callbacks(self: LongDocLearner, head_lr_mult: float | None, learns_from_marks: bool) -> None:
+    "Add those that this model and its target need."
+    if head_lr_mult is not None:
+        self.add_cb(FasterHead(head_lr_mult))
+    if learns_from_marks:
+        self.add_cb(LearnFromMarks())
+    if self.target.has_threshold and hasattr(self.loss_func, "thresh"):
+        self.add_cb(FitThreshold())
+
+# %% ../../nbs/learner/09_core.ipynb #197c682b
+@patch
+def restore_threshold(self: LongDocLearner, stored: Threshold) -> None:
+    "Take a `stored_threshold`. A fitted one goes on following the validation set."
+    self.threshold = stored.value
+    if stored.is_fitted and (fitter := self.find_cb(FitThreshold)):
+        fitter.adopt(self.threshold)
+
+
+@patch
+def _metric_values(
+    self: LongDocLearner, metrics: Sequence[Metric], scores: Tensor, targets: Tensor
+) -> dict[str, float]:
+    return metric_values(metrics, OneBatch(self, scores, targets))
+
+
+@patch
+def _validation_values(self: LongDocLearner, scores: Tensor, rows: LabelledDocuments) -> dict[str, float]:
+    targets = torch.from_numpy(rows.targets).view(-1, *self.dls.valid_ds.tls[-1][0].shape)
+    return self._metric_values([AvgLoss(), *self.metrics], scores, targets)
+
+
+@patch
+def _likelihood(self: LongDocLearner, corpus: Corpus) -> Likelihood | None:
+    if not (corpus.target.kind and len(corpus.train)):
+        return None
+    return likelihood_of(corpus.target, self.loss_func, torch.from_numpy(corpus.train.targets))
+
+# %% ../../nbs/learner/09_core.ipynb #81f033fc
+@patch
+def read_label_names(self: LongDocLearner) -> None:
+    "Give a `LabelMatchHead` the names of its labels, unless it has them."
+    head = unscaled(self.model.head)
+    if not isinstance(head, LabelMatchHead):
+        return
+
+    def read() -> tuple[Tensor, Tensor] | None:
+        return None if head.has_names else names_and_sample(self._encoder, self.corpus)
+
+    if found := self.on_one_rank("read the labels' names", read):
+        head.set_names(*found)
+
+
+@patch
+def _phase_to_resume(self: LongDocLearner) -> BegunPhase | None:
+    resuming = self.find_cb(ResumeCallback)
+    return resuming.phase_ahead() if resuming else None
 
 # %% ../../nbs/learner/09_core.ipynb #d4cc0d7a
 @patch
@@ -1048,7 +1067,7 @@ def doubtful_labels(
     corpora = (self._table_as_corpus(table, options)[0] for table in (own if data is None and own else [data]))
     return doubts_in(EncoderScorer(self.backend, self.chunker), corpora, known, self._shows_progress)
 
-# %% ../../nbs/learner/09_core.ipynb #02be9fb6
+# %% ../../nbs/learner/09_core.ipynb #dd9df6a1
 @patch
 def _stored(self: LongDocLearner, record: ValidationRecord | None) -> ValidationRecord | None:
     from longdoc_fastai.reports.measuring import stored_record
@@ -1061,15 +1080,7 @@ def _stored(self: LongDocLearner, record: ValidationRecord | None) -> Validation
 @patch
 def _to_save(self: LongDocLearner, with_validation: bool) -> ModelToSave:
     record = self._stored(self.current_record()) if with_validation else None
-    return ModelToSave(
-        self.backend,
-        self.dls,
-        self.corpus,
-        self.stored_threshold,
-        self.loss_func,
-        self.words,
-        record,
-    )
+    return ModelToSave(self.backend, self.dls, self.corpus, self.stored_threshold, self.loss_func, self.words, record)
 
 
 @patch
@@ -1088,7 +1099,7 @@ def save_pretrained(
     with self.lock:
         self.write_once(folder, lambda: self._to_save(with_validation).write(folder))
 
-
+# %% ../../nbs/learner/09_core.ipynb #c21a4aaf
 @patch
 def restore(self: LongDocLearner, saved: StoredModel[TorchConfig]) -> LongDocLearner:
     "Become the `saved` model, whose encoder this learner was built with."
@@ -1104,7 +1115,7 @@ def restore(self: LongDocLearner, saved: StoredModel[TorchConfig]) -> LongDocLea
         self.restore_threshold(config.threshold)
     return self
 
-
+# %% ../../nbs/learner/09_core.ipynb #c6fe57cd
 @patch
 def export_onnx(
     self: LongDocLearner,

@@ -5,7 +5,8 @@
 # %% auto #0
 __all__ = ['T', 'Spread', 'checksum', 'chunk_key', 'VectorCache', 'check_model_options', 'ChunkedClassifier']
 
-# %% ../../nbs/model/06_classifier.ipynb #e14e44ca
+# %% ../../nbs/model/06_classifier.ipynb #fa9f4df0
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from copy import copy
@@ -103,7 +104,7 @@ class VectorCache:
         found = np.stack([new[key] if key in new else self.vectors[key] for key in keys])
         return send(torch.from_numpy(found), device)
 
-# %% ../../nbs/model/06_classifier.ipynb #5f76f81c
+# %% ../../nbs/model/06_classifier.ipynb #5f46c469
 def check_model_options(pool: object, chunk_pool: object, backprop_frac: object, cache_vectors: bool) -> None:
     "Refuse what `ChunkedClassifier` would, without loading an encoder."
     if not isinstance(backprop_frac, Real) or not 0 < float(backprop_frac) <= 1:
@@ -122,19 +123,28 @@ def check_model_options(pool: object, chunk_pool: object, backprop_frac: object,
 def _check_head(head: nn.Module, width: int, n_out: int) -> None:
     contract = f"pool must map (vectors [documents, chunks, {width}], mask [documents, chunks]) to [documents, {n_out}]"
     device = next(head.parameters(), torch.empty(0)).device
+    mask = torch.ones(3, 10, dtype=torch.bool, device=device)
+    vectors = torch.ones(3, 10, width, device=device)
+    mask[0, 5:], vectors[0, 5:] = False, 0
     try:
         with torch.no_grad(), evaluating(head):
-            scores = head(torch.ones(3, 5, width, device=device), torch.ones(3, 5, dtype=torch.bool, device=device))
+            scores, padded = head(vectors[:, :5], mask[:, :5]), head(vectors, mask)
     except Exception as error:
-        raise ValueError(f"{contract}, but on 3 documents of 5 chunks it raised: {error}") from error
+        raise ValueError(f"{contract}, but on 3 documents of 5 or 10 chunks it raised: {error}") from error
     if not isinstance(scores, Tensor) or scores.shape != (3, n_out):
         found = f"the shape {list(scores.shape)}" if isinstance(scores, Tensor) else f"a {type(scores).__name__}"
         raise ValueError(f"{contract}, but for 3 documents of 5 chunks its output has {found}.")
+    if not scores[0].allclose(padded[0], rtol=1e-3, atol=1e-3):
+        warnings.warn(
+            "This pool reads padding, so a document's scores will depend on the others in its batch. Leave out the "
+            "chunks where mask is false.",
+            stacklevel=3,
+        )
 
 # %% ../../nbs/model/06_classifier.ipynb #8023ec9b
 T = TypeVar("T")
 
-# %% ../../nbs/model/06_classifier.ipynb #a2009cc1
+# %% ../../nbs/model/06_classifier.ipynb #d673c56d
 #: Runs an encoding function on chunks in its own way, given the length of each. `split_docs` spreads them over ranks.
 Spread = Callable[[Callable[[Tensor], Tensor], Tensor, list[int]], Tensor]
 
@@ -151,7 +161,7 @@ class ChunkedClassifier(nn.Module):
     - `cache_vectors`: Whether a frozen encoder runs without dropout, and its vectors are kept.
     - `dense`: An embedding model's own layers after its pooling.
     - `prompt`: The tokens that such a model wants before each text.
-    - `absent`: The outputs that no passage can show. Their score is 0.
+    - `absent`: The outputs for answers such as "not mentioned", which no passage can show. Their score is 0.
     - `adapter`: The LoRA adapter that was added to the encoder.
     - `recovery`: Without one, a failed allocation is an error.
     """
@@ -210,7 +220,7 @@ class ChunkedClassifier(nn.Module):
         return self.blended(self.pool(*self.chunk_vectors(x)), x)
 
     def blended(self, scores: Tensor, x: Tensor) -> Tensor:
-        "The head's `scores` for the batch `x`, joined with the word scorer's. Training sees the head's alone."
+        "The head's `scores` for the batch `x`, blended with the other scorers'. Training sees the head's alone."
         if self.blend is None or self.training:
             return scores
         offsets = self.blend.offsets(on_host(x).as_subclass(Tensor).numpy())
@@ -314,7 +324,7 @@ class ChunkedClassifier(nn.Module):
         return [*trained_groups(self, self._layer_groups), [*self.chunk_pool.parameters(), *self.head.parameters()]]
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        "As in PyTorch, with the word scorer if there is one."
+        "As in PyTorch, with the blend if there is one."
         state = super().state_dict(*args, **kwargs)
         for name, array in self.blend.arrays().items() if self.blend else ():
             state[f"{kwargs.get('prefix', '')}blend.{name}"] = torch.from_numpy(array)

@@ -45,42 +45,35 @@ class BiLSTM(nn.Module):
         backwards = self.backwards(_states_at(states, mirrored))[0]
         return self.forwards(states)[0], _states_at(backwards, mirrored)
 
-# %% ../../nbs/model/04_heads.ipynb #355c89ea
-class FirstToken(nn.Module):
-    "The state of the first token, which is `[CLS]` or its like."
-
+# %% ../../nbs/model/04_heads.ipynb #b3121ff0
+class _WithoutWeights(nn.Module):
     def __init__(self, width: int) -> None:
         super().__init__()
+
+
+class FirstToken(_WithoutWeights):
+    "The state of the first token, which is `[CLS]` or its like."
 
     def forward(self, states: Tensor, mask: Tensor) -> Tensor:
         return states[:, 0].clone()  # a view would keep the whole sequence alive
 
-# %% ../../nbs/model/04_heads.ipynb #9aa36954
-class LastToken(nn.Module):
+# %% ../../nbs/model/04_heads.ipynb #54a22646
+class LastToken(_WithoutWeights):
     "The state of the last token, which in a decoder is the only one that has seen them all."
-
-    def __init__(self, width: int) -> None:
-        super().__init__()
 
     def forward(self, states: Tensor, mask: Tensor) -> Tensor:
         return _states_at(states, mask.sum(dim=1, keepdim=True) - 1)[:, 0]
 
 
-class TokenMax(nn.Module):
+class TokenMax(_WithoutWeights):
     "Each feature at its strongest."
-
-    def __init__(self, width: int) -> None:
-        super().__init__()
 
     def forward(self, states: Tensor, mask: Tensor) -> Tensor:
         return hide_padding(states, mask).amax(dim=1)
 
 
-class TokenMean(nn.Module):
+class TokenMean(_WithoutWeights):
     "The mean of the tokens' states."
-
-    def __init__(self, width: int) -> None:
-        super().__init__()
 
     def forward(self, states: Tensor, mask: Tensor) -> Tensor:
         return masked_mean(states, mask)
@@ -137,7 +130,7 @@ class Projected(nn.Module):
     def forward(self, states: Tensor, mask: Tensor) -> Tensor:
         return self.layers(self.pool(states, mask))
 
-# %% ../../nbs/model/04_heads.ipynb #acaa7fa6
+# %% ../../nbs/model/04_heads.ipynb #10f6da28
 class Head(nn.Module):
     "The base of the heads in `HEADS`."
 
@@ -148,7 +141,7 @@ class Head(nn.Module):
 
     @property
     def output_bias(self) -> Tensor | None:
-        "The parameter that shifts its scores, which `fine_tune` fits again at the end."
+        "The parameter that shifts its scores, which `fine_tune` fits again once it has trained the encoder."
         return None
 
     def start_for(self, n_chunks: float) -> None:

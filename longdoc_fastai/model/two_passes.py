@@ -124,7 +124,7 @@ def draw_by_size(sizes: np.ndarray, n_drawn: int, start: float) -> tuple[np.ndar
     drawn = np.flatnonzero(np.diff(np.floor(start + chances.cumsum()), prepend=0))
     return drawn, 1 / chances[drawn]
 
-# %% ../../nbs/model/03_two_passes.ipynb #e5baf8d0
+# %% ../../nbs/model/03_two_passes.ipynb #7c79099f
 class _Passes:
     "One batch of chunks on its way through the encoder and back."
 
@@ -187,7 +187,7 @@ class _Passes:
                 add_gradients([self._encode(batch, with_graph=True)], [batch])
         return totals
 
-
+# %% ../../nbs/model/03_two_passes.ipynb #0876582b
 Context = Callable[[], AbstractContextManager[Any]]
 
 
@@ -214,7 +214,7 @@ class _SampledPasses:
         with self.repeatable():
             return some.backward(wanted[rows] * factors[:, None], parameters)
 
-
+# %% ../../nbs/model/03_two_passes.ipynb #aee20d79
 class _TwoPasses(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, passes: _Passes | _SampledPasses, *parameters: Tensor) -> Tensor:

@@ -143,7 +143,7 @@ class DocumentPipeline:
             except Unread as error:
                 raise Unread(f"In {name_rows([name])}: {error}") from None
 
-# %% ../../nbs/predict/00_pipeline.ipynb #8f8f7327
+# %% ../../nbs/predict/00_pipeline.ipynb #675357fc
 Convert = Callable[[np.ndarray], np.ndarray]
 
 
@@ -154,8 +154,8 @@ class ScorersBackend:
 
     def __init__(self, blend: Blend, activate: Convert, decode: Convert) -> None:
         self.blend = blend.without_encoder()
-        self._activate = activate
-        self._decode = decode
+        self.activate = activate
+        self.decode = decode
 
     def scores(self, batch: np.ndarray) -> np.ndarray:
         return self.blend.offsets(batch)
@@ -165,12 +165,6 @@ class ScorersBackend:
 
     def head_scores(self, vectors: np.ndarray) -> np.ndarray:
         return np.zeros((len(vectors), len(self.blend.weights.bias)), np.float32)
-
-    def activate(self, scores: np.ndarray) -> np.ndarray:
-        return self._activate(scores)
-
-    def decode(self, outputs: np.ndarray) -> np.ndarray:
-        return self._decode(outputs)
 
 # %% ../../nbs/predict/00_pipeline.ipynb #dfc6a124
 def are_decided(outputs: np.ndarray, margin: float, target: Target, decode: Convert) -> np.ndarray:
