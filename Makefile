@@ -17,10 +17,11 @@ test: .venv/.dev
 	$(QUIET) $(BIN)/nbdev-test --n-workers 2 --timing
 	$(QUIET) $(BIN)/nbdev-test examples
 	$(QUIET) $(BIN)/pytest -q -n 2 --dist worksteal --durations 20 -m "not slow"
-	$(MAKE) test-device
+	$(QUIET) $(BIN)/pytest -q -n 2 --dist worksteal -m "not slow" --device standin
 
 test-slow: .venv/.dev
 	$(QUIET) $(BIN)/pytest -q -n 2 --dist worksteal -m slow -x
+	$(QUIET) $(BIN)/pytest -q -n 2 --dist worksteal -m slow -x --device standin
 
 test-device: .venv/.dev
 	$(QUIET) $(BIN)/pytest -q -n 2 --dist worksteal --device $(DEVICE)

@@ -36,6 +36,16 @@ def pytest_configure(config):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of a sweep, `make test` runs the first case, and `make test-slow` the others."""
+    sweeps = set()
+    for item in (item for item in items if item.get_closest_marker("sweep")):
+        if item.function in sweeps:
+            item.add_marker("slow")
+        sweeps.add(item.function)
+
+
 def pytest_ignore_collect(collection_path, config):
     if collection_path.name.startswith("test_"):
         return (collection_path.name == "test_device.py") != bool(config.getoption("device")) or None

@@ -99,6 +99,7 @@ def test_the_language_decides_the_table(table):
         assert candidates.candidates_for(df.text) == expected
 
 
+@pytest.mark.slow
 def test_a_killed_run_keeps_its_encoder(table, monkeypatch):
     DF.to_csv("data.csv", index=False)
     command = ["train", "data.csv", "--out", "model", "--epochs", 1, "--freeze-epochs", 1, *SMALL]

@@ -24,6 +24,7 @@ def score(learn, df=TEST):
     return (learn.predict_df(df).prediction == df.label).mean()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("epochs", [0, 2])
 @pytest.mark.parametrize("options", [{}, {"at_end": True}])
 def test_the_file_of_save_model_callback_has_the_finished_model(arch, epochs, options):
@@ -54,6 +55,7 @@ class Interrupt(Callback):
         raise KeyboardInterrupt
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "fit, use",
     [

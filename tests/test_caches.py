@@ -43,6 +43,7 @@ def test_a_second_run_tokenizes_nothing(arch, cuts, token_cache):
     assert tokens(make_dls(arch, big_df(62)))[:60] == expected and len(cuts) == 122
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "change",
     [
@@ -102,6 +103,7 @@ def count_cuts(arch, folder):
     return tokens(make_dls(arch, big_df(), token_cache=folder)), len(seen)
 
 
+@pytest.mark.slow
 def test_ranks_tokenize_each_document_once_between_them(arch, token_cache):
     (first, n_first), (second, n_second) = run_ranks(2, count_cuts, arch, token_cache)
     assert first == second and n_first + n_second == 60

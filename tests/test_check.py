@@ -47,6 +47,7 @@ def test_under_accelerate_launch():
     assert_all_passed(run_offline(*command.split(), ACCELERATE_USE_CPU="true", **LOOPBACK))
 
 
+@pytest.mark.slow
 def test_a_failure_is_shown_with_its_figure_and_in_the_exit_code(monkeypatch):
     monkeypatch.setattr("longdoc_fastai.model.two_passes.set_random_state", lambda *_: None)
     monkeypatch.setattr("longdoc_fastai.jobs.checking._launch_ranks", lambda _: "left out")

@@ -104,6 +104,7 @@ def test_folders_single_files_and_tables_without_a_header_or_rows(arch, model):
     assert pd.read_parquet("none.parquet").shape == (0, 6)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("labels", "options"),
     [
@@ -165,7 +166,8 @@ def test_a_failed_prediction_leaves_the_earlier_file(model):
 def test_a_model_trained_without_a_header_reads_the_right_column(arch):
     make_df()[["label", "text"]].to_csv("bare.csv", header=False, index=False)
     make_df()[["text", "label"]].to_csv("named.csv", index=False)
-    longdoc("train", "bare.csv", "--out", "model", *small(arch), "--no-header", "--text-col", 1, "--label-col", 0)
+    columns = ["--no-header", "--text-col", 1, "--label-col", 0]
+    longdoc("train", "bare.csv", "--out", "model", "--arch", arch, "--epochs", 0, "--no-words", *columns)
     for source in (["bare.csv", "--no-header"], ["named.csv"]):
         rows = csv.DictReader(longdoc("predict", "model", *source).stdout.splitlines())
         assert [int(row["n_tokens"]) for row in rows] == make_df().text.str.split().str.len().tolist()
@@ -270,6 +272,7 @@ def test_the_help_of_train_begins_with_what_most_people_need():
     assert set(re.findall(r"--\w+", sections[-1])) == {"--overwrite", "--out", "--debug", "--help"}
 
 
+@pytest.mark.slow
 def test_a_run_with_a_checkpoint_of_version_2_keeps_its_split_and_its_best_epoch(arch):
     make_df(30, 0).drop(columns="is_valid").to_csv("data.csv")
     arguments = ["train", "data.csv", "--arch", arch, "--epochs", 1, "--freeze-epochs", 1, "--keep-last", "--out"]

@@ -65,6 +65,7 @@ def slow_rank(arch, own_timeout):
         learn.fit(1, cbs=Callback(after_train=lambda _: time.sleep(4 * (rank_distrib() == 0))))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("own_timeout", [False, True])
 def test_a_rank_may_work_alone_beyond_the_groups_timeout_but_not_the_users(arch, own_timeout):
     assert [bool(outcome.exit_code) for outcome in start_ranks(2, slow_rank, arch, own_timeout)] == [own_timeout] * 2

@@ -147,6 +147,7 @@ def test_a_batch_that_was_changed_on_the_device_is_read_as_it_is_now(device, arc
         assert not torch.allclose(learn.model(x), before)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "kind, pool", [*((kind, None) for kind in TARGETS), ("single", "transformer"), ("multi", "lstm")]
 )

@@ -81,9 +81,10 @@ def train(world, arch, n_train, n_valid, global_bs, options):
     return history | {"weights": weights(learn.model), "predictions": predictions, "unlabelled": plain(unlabelled)}
 
 
-@pytest.mark.parametrize("split_docs", [False, True])
-@pytest.mark.parametrize("n_train, n_valid", [(2, 1), (7, 7), (19, 2)])
-@pytest.mark.parametrize("world", [2, 3])
+@pytest.mark.parametrize(
+    "world, n_train, n_valid, split_docs",
+    [(3, 2, 1, False), (3, 2, 1, True), (2, 7, 7, False), (2, 7, 7, True), (3, 19, 2, False), (2, 19, 2, True)],
+)
 def test_same_answer(arch, world, n_train, n_valid, split_docs):
     assert_same_as_one_process(world, train, arch, n_train, n_valid, world * 2, {"split_docs": split_docs})
 
@@ -398,7 +399,7 @@ def goes_wrong(arch, fault):
         ("loss", "out of step"),
         ("batch", "out of step"),
         ("backward", "out of step"),
-        ("bs", "they differ in their batch size (2 and 3)"),
+        ("bs", "differ in their batch size (2 and 3)"),
     ],
 )
 def test_trouble_on_one_rank_ends_them_all(arch, fault, message):

@@ -25,6 +25,7 @@ def true_and_given(kind, df, table):
     return df[labels], np.array([[label in row for label in labels] for row in table.prediction])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", list(KINDS)[:4])
 def test_the_figures_equal_scikit_learns(arch, kind):
     learn = trained(arch, kind)

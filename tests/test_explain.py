@@ -99,6 +99,7 @@ def planted(rng, label):
     return {"text": " ".join(["Déjà vu 🎉.\r\n", *sentences]), "label": label, "sentence": sentence}
 
 
+@pytest.mark.slow
 def test_the_top_chunk_holds_the_planted_sentence():
     set_seed(0)
     rng = random.Random(0)

@@ -58,6 +58,7 @@ CASES = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", CASES)
 def test_it_answers_and_trains_on_as_the_learner_does(arch, name):
     columns, data, options = CASES[name]

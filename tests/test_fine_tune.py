@@ -132,6 +132,7 @@ def rare_labels(n_rows, seed=0):
     return pd.DataFrame({"text": [" ".join([*row, words(12, rng.random())]) for row in shown], "label": labels})
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("n_rows, valid_pct, n_trials", [(2000, 0, 9), (2100, 0, 1), (2700, 0.2, 0)])
 def test_at_any_size_there_is_a_threshold_and_a_true_figure(arch, n_rows, valid_pct, n_trials):
     options = {"valid_col": None, "valid_pct": valid_pct, "bs": 3 if n_trials == 1 else 2000}
@@ -158,6 +159,7 @@ def answers(arch, world=1):
     return learn.predict_df(needles(0, 8, seed=1))
 
 
+@pytest.mark.slow
 def test_the_answers_depend_neither_on_the_disk_nor_on_the_cores_or_ranks(arch, monkeypatch):
     monkeypatch.setattr(word_fit, "_BATCH_SIZE", 1000)
     monkeypatch.setattr(word_fit, "n_processes", lambda: 1)

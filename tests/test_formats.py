@@ -89,6 +89,7 @@ def converted(file, form):
     return Path("out", Path(file).name).with_suffix(f".{form.partition(':')[0]}")
 
 
+@pytest.mark.sweep
 @pytest.mark.skipif(not shutil.which("soffice"), reason="needs LibreOffice")
 @pytest.mark.parametrize("form", ["doc", "rtf", "odt", "pdf"])
 def test_forms_and_strikes_as_libreoffice_saves_them(form):

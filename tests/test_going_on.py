@@ -61,6 +61,7 @@ def test_five_corrections_of_one_class_are_learnt_and_the_rest_is_kept():
     assert (after.predict_df(new).prediction == new.label).mean() > 0.95
 
 
+@pytest.mark.slow
 def test_other_answers_to_the_same_documents_add_to_the_model_and_get_no_score(arch):
     df, options = noisy_df(60).drop(columns="is_valid"), {"valid_col": None, "valid_pct": 0, "bs": 32}
     options |= {"label_col": ["label", "shade"], "vocab": {"shade": ["dark", "none"]}}

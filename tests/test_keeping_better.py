@@ -69,6 +69,7 @@ def stopped_and_resumed(world, arch):
     return torch.equal(weights(learn.model.encoder), start), learn.predict_df(make_df())
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("world", [1, 2])
 def test_a_resumed_run_can_still_go_back_and_gets_the_same_blend(arch, world):
     frozen = learner(arch)

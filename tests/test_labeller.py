@@ -199,6 +199,7 @@ def test_the_workbook_shows_the_widgets_answers(arch):
     assert len(Labeller("in", QUESTIONS, ["answers.xlsx", "more.csv"]).book.cells) == 6
 
 
+@pytest.mark.slow
 def test_the_figures_come_from_another_process(arch):
     write_documents()
     labeller = Labeller("in", QUESTIONS, arch=arch)
@@ -210,6 +211,7 @@ def test_the_figures_come_from_another_process(arch):
     assert all(line["right"] > line["by guessing"] for line in figures["questions"])
 
 
+@pytest.mark.slow
 def test_without_the_extra_the_error_names_it():
     code = "import sys; sys.modules['anywidget'] = None; from longdoc_fastai import *; Labeller(['a'], ['b'])"
     assert (

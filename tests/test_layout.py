@@ -106,20 +106,11 @@ def test_the_readmes_example_trains_without_the_readers(arch):
     example = example.replace(TINY_BERT, arch).replace("load_addresses()", "pd.read_csv('documents.csv')")
     parts = "print(sorted({name.split('.')[1] for name in sys.modules if name.startswith('longdoc_fastai.')}))"
     core = "from longdoc_fastai import ChunkedTextBlock, ChunkedTextDataLoaders, longdoc_learner"
-    of_core, *_, answer = run(f"sys.modules |= dict.fromkeys({READERS})", core, parts, example)
+    small = f"dls = ChunkedTextDataLoaders.from_df(pd.read_csv('documents.csv'), arch={arch!r})"
+    lines = [core, "import pandas as pd", small, "longdoc_learner(dls).predict_df(['red'])", parts]
+    of_core, *_, answer = run(f"sys.modules |= dict.fromkeys({READERS})", *lines, example)
     assert {"io", "reports", "jobs", "apps", "cli"}.isdisjoint(ast.literal_eval(of_core)) and "learner" in of_core
     assert re.search(r"\('(red|green)', tensor", answer)
-
-
-def test_training_on_a_dataframe_and_predicting_it_import_no_reader(arch):
-    lines = ["import pandas as pd", "from longdoc_fastai import ChunkedTextDataLoaders, longdoc_learner"]
-    lines += ["df = pd.DataFrame({'text': ['red', 'green'], 'label': [0, 1]})"]
-    lines += [
-        f"learn = longdoc_learner(ChunkedTextDataLoaders.from_df(df, arch={arch!r}, valid_pct=0))",
-        "learn.fit(1), learn.predict('red'), learn.predict_df(df)",
-        "print('longdoc_fastai.io' in sys.modules)",
-    ]
-    assert run(*lines)[-1] == "False"
 
 
 def test_each_part_says_its_job_and_is_on_the_map():

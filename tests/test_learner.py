@@ -83,6 +83,7 @@ def test_trackers_and_accumulation_sit_the_settling_out(arch):
     assert hasattr(learn, "gradient_accumulation") and not Path("models").exists()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "pool, epochs, base_lr, share, head_scale, head_factor",
     [
@@ -190,6 +191,7 @@ def test_export_after_asking_for_hidden_states(arch):
     assert torch.equal(load_learner("export.pkl").predict("red")[2], learn.predict("red")[2])
 
 
+@pytest.mark.slow
 def test_an_export_opens_in_a_fresh_process_without_its_encoder_folder(tmp_path):
     folder = tmp_path / "encoder"
     learn = make_quick_learner(save_small_encoder(folder, "bert")).to_fp16()

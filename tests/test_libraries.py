@@ -95,6 +95,7 @@ def with_tf32(arch, interface):
     return seen, torch.backends.cuda.matmul.fp32_precision
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("interface", ["older", "newer"])
 def test_with_tf32_on_the_checks_run_in_fp32_and_explain_works(arch, interface):
     pytest.importorskip("onnxscript")

@@ -42,6 +42,7 @@ def test_only_the_adapter_trains_with_exact_gradients(small_encoder, family):
         assert_frame_equal(again.predict_df(TEXTS), answers, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_peft_configuration_is_saved_for_a_machine_without_peft(arch):
     config = peft.LoraConfig(r=2, target_modules=["query"], use_dora=True, task_type="SEQ_CLS")
     learn = make_quick_learner(arch, lora=config)

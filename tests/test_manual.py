@@ -75,6 +75,7 @@ def test_the_code_runs(page, arch, monkeypatch):
     assert names["learn"].predict("red")[0] in ("red", "green")
 
 
+@pytest.mark.slow
 def test_the_plain_loop_learns_and_under_ddp_equals_one_process():
     arch = save_small_encoder(Path("encoder"), "bert", hidden_dropout_prob=0, attention_probs_dropout_prob=0)
     make_df(8, 0, longest=700).to_csv("documents.csv")

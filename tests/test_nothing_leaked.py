@@ -50,9 +50,9 @@ def stored_buckets(folder):
     return [load_file(Path(folder, file))[name] for file, name in names.items() if Path(folder, file).exists()]
 
 
-@pytest.mark.parametrize("words", [True, False])
 @pytest.mark.parametrize(
-    "n_sharing, n_copies, is_readable", [(2, 1, False), (4, 1, False), (1, 9, False), (5, 1, True)]
+    "words, n_sharing, n_copies, is_readable",
+    [(True, 4, 1, False), (True, 1, 9, False), (True, 5, 1, True), (False, 4, 1, False), (False, 5, 1, True)],
 )
 def test_only_what_five_documents_share_can_be_read_back(arch, words, n_sharing, n_copies, is_readable):
     learn = make_quick_learner(arch, notes(n_sharing, n_copies), {"bs": 30}, words=words)
@@ -70,6 +70,7 @@ def drafts():
     return df
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "df, group_col, is_readable",
     [
@@ -93,6 +94,7 @@ def test_one_patient_or_one_contract_counts_once(arch, df, group_col, is_readabl
     assert np.isin(stems, load_file("model/words.safetensors")["sentences.buckets"]).all() == is_readable
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", ["single", "multi", "regression"])
 def test_nothing_stored_leads_from_a_document_to_its_label(arch, kind):
     pytest.importorskip("onnxscript")

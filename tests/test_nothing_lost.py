@@ -126,6 +126,7 @@ def predict_until_killed():
     longdoc("predict", "model", "in", "--out", "out.csv")
 
 
+@pytest.mark.slow
 def test_after_a_kill_it_goes_on_and_reads_an_edited_file_again(model, n_read):
     Path("in").mkdir()
     for i in range(80):
@@ -189,6 +190,7 @@ def test_a_full_disk_under_a_workbook_is_one_message(most_bytes):
     assert "Traceback" not in run.stderr and not Path("answers.xlsx").exists()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", KINDS)
 def test_parquet_is_written_though_the_first_files_are_unreadable(arch, kind):
     trained(arch, kind).save_pretrained("model")

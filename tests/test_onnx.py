@@ -43,6 +43,7 @@ def test_the_cases_cover_all_that_is_built_in():
     assert (heads, kinds, pools) == (set(HEADS), set(KINDS), set(CHUNK_POOLS))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("pool, kind, family, chunk_pool", CASES)
 def test_the_export_gives_the_learners_tables(small_encoder, pool, kind, family, chunk_pool):
     options = {"pool": pool, "chunk_pool": chunk_pool, "lora": 2 if family == "roberta" else None}

@@ -72,6 +72,7 @@ def stock_loader():
         return str(error)
 
 
+@pytest.mark.slow
 def test_stock_fastai_crashes_on_the_last_batch():
     message = run_ranks(2, stock_loader)[1]
     assert "Mismatch found on axis 0" in message and "[72]" in message and "[3]" in message
@@ -95,6 +96,7 @@ def train_lm(world, bs, n_steps, option):
     return history | {"weights": weights(learn.model), "predictions": predictions}
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "world, bs, n_steps, option",
     [

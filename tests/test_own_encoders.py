@@ -77,6 +77,7 @@ def test_a_missing_sentencepiece_is_named(small_encoder):
         ChunkedTextBlock(folder)
 
 
+@pytest.mark.slow
 def test_a_gated_model_is_named_and_the_revision_is_asked_for():
     asked = []
 

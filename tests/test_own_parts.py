@@ -44,6 +44,7 @@ def items_for(get_x):
     return [Path(f"{number}.txt") for number in range(12)]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("get_x", [swap, with_title, swapped_file])
 def test_a_get_x_that_changes_the_text_is_asked_for(arch, get_x):
     pytest.importorskip("onnxscript")

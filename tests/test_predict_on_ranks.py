@@ -39,6 +39,7 @@ def assert_same_output():
         pd.testing.assert_frame_equal(pd.read_csv(f"shared{suffix}"), pd.read_csv(f"one{suffix}"), atol=1e-5)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name, world", [("model", 2), ("export", 3)])
 def test_a_table_is_shared_out(folder, name, world):
     pd.DataFrame({"id": range(400), "text": [words(i % 50 + (i > 0), i) for i in range(400)]}).to_csv("new.csv")

@@ -84,6 +84,7 @@ def test_two_failures_halve_twice_and_warn_once(arch):
     assert train(arch, "replay", times=2)[1] == (2, 1, 16)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("split_docs", [False, True])
 @pytest.mark.parametrize("place", ["first pass", "replay", "kept graph"])
 def test_a_failure_on_one_rank_of_two(arch, place, split_docs):

@@ -102,6 +102,7 @@ def test_the_checked_answers_of_a_workbook_with_a_row_for_each_are_still_labels(
     )
 
 
+@pytest.mark.slow
 @pytest.mark.pickles
 def test_exports_open_in_a_process_that_has_imported_nothing_of_ours():
     code = "import sys; from fastai.learner import load_learner\n"

@@ -193,6 +193,7 @@ def test_the_checkpoints_of_earlier_releases_resume(folder):
     assert counter.n_run == 5
 
 
+@pytest.mark.slow
 def test_a_checkpoint_of_version_3_keeps_the_rate_that_went_by_its_batches(arch):
     def run(*callbacks):
         learn = make_learner(arch, make_df(30), {"bs": 1}, words=False, token_budget=1024)

@@ -148,6 +148,7 @@ def test_sentences_cover_their_chunk_and_cut_no_word(text, start, length):
     assert all(not text[a - 1 : a].strip() and not text[b : b + 1].strip() for a, b in spans)
 
 
+@pytest.mark.slow
 def test_a_label_that_goes_by_unflagged_is_named_wherever_a_reviewer_looks(arch):
     df = noisy_df(240).assign(tags=lambda df: [[cue for cue in CUES if cue in text] for text in df.text])
     df["tags"] = [[*tags, "rare"] if row in (5, 15, 25) else tags for row, tags in enumerate(df.tags)]
@@ -163,6 +164,7 @@ def test_a_label_that_goes_by_unflagged_is_named_wherever_a_reviewer_looks(arch)
     assert set(sheet.dropna(subset="caution").question) == {"rare"}
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("fast", [False, True])
 def test_a_saved_model_reviews_without_labels_at_its_threshold_and_with_them_at_any(arch, fast):
     trained(arch, "multi").save_pretrained("model")

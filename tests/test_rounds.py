@@ -50,6 +50,7 @@ def cells(df, columns=CUES):
     }
 
 
+@pytest.mark.slow
 def test_three_rounds_equal_training_on_the_checked_cells_alone(arch):
     truth, rng, checked, tables = start(), random.Random(0), {}, []
 
@@ -209,6 +210,7 @@ def test_the_flagged_answer_itself_is_coloured_and_the_scores_have_no_answers(ar
     )
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", ["multi", "flags"])
 def test_a_label_that_nobody_checked_is_unknown_and_not_withheld(arch, kind):
     write_documents()
@@ -236,6 +238,7 @@ def test_a_checked_label_joins_those_that_one_cell_lists(arch):
     assert read(["first.csv", "answers.xlsx"], arch, label_delim=";").tags.tolist() == [["blue"], ["green"]]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("source", ["in", "new.csv"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_ticked_workbook_is_a_table_of_the_models_answers(arch, kind, source):

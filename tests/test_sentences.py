@@ -85,6 +85,7 @@ def accuracy(model):
     return np.mean([table[f"prediction_{name}"] == NEW[name] for name in QUESTIONS])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("marks", ["all", "some", None])
 def test_a_few_documents_teach_the_answers_and_where_they_are(marks):
     learn = train_rows(marks)
@@ -152,6 +153,7 @@ def test_explain_shows_every_question_and_the_whole_document():
     assert train_rows().explain(text, "pets").answers is None
 
 
+@pytest.mark.slow
 def test_it_is_exported_needs_no_torch_and_goes_on_with_its_questions():
     pytest.importorskip("onnxscript")
     learn = train_rows()
@@ -185,6 +187,7 @@ def test_only_stems_that_five_documents_share_are_stored(arch, n_sharing):
     assert np.isin(secret, load_file("model/words.safetensors")["sentences.buckets"]).tolist() == [n_sharing == 5] * 5
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", [TINY_BERT, MULTILINGUAL, "FacebookAI/roberta-base"])
 def test_every_kind_of_tokenizer_gives_the_same_stems(name):
     tokenizer, text = (

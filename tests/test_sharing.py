@@ -31,6 +31,7 @@ def estimator(arch, **options):
     )
 
 
+@pytest.mark.slow
 def test_scikit_learns_tools(arch, capsys):
     y = DF.label.map({"red": 10, "green": 9, "blue": -1})
     pipeline = make_pipeline(FunctionTransformer(lambda df: df[["body"]]), estimator(arch))
@@ -96,6 +97,7 @@ class Hub(BaseHTTPRequestHandler):
         self.wfile.write(self.content)
 
 
+@pytest.mark.slow
 def test_a_hub_name(arch):
     (learn := trained(arch, "single")).save_pretrained("model")
     script = "from longdoc_fastai import load_longdoc as load; print(load('acme/contracts').predict_df('w1').p_red[0])"

@@ -96,6 +96,7 @@ def test_the_folder_holds_no_pickle_text_or_path_and_its_encoder_is_plain(arch):
     torch.testing.assert_close(AutoModel.from_pretrained("model")(ids)[0], learn.model.encoder.eval()(ids)[0])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", TARGETS)
 def test_a_loaded_model_predicts_and_trains_on(arch, kind):
     learn = trained(arch, kind, config={"attention_probs_dropout_prob": 0.2})

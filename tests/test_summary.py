@@ -173,6 +173,7 @@ def test_the_summary_has_a_persons_answer_to_a_document_that_the_model_cannot_re
     write_documents(12)
     Path("in/000.txt").write_text("Страна большая и красивая. " * 9)
     trained(arch, "questions").save_pretrained("model")
+    Path("questions.json").write_text(json.dumps({"label": {"question": "Its colour", "answers": CUES}}))
     longdoc("start", "in", "--questions", "questions.json")
     edit("answers.xlsx", lambda row: (row["file"], row["question"]) == ("000.txt", "label") and {"answer": "red"})
     for out in ("last.csv", "last.xlsx"):

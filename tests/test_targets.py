@@ -152,6 +152,7 @@ def test_a_wrong_head_is_refused(arch, head, message):
         make_quick_learner(arch, pool=head)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("pool, learns", [("lstm", True), ("transformer", True), ("mean", False)])
 def test_only_the_order_aware_heads_learn_which_chunk_comes_first(arch, pool, learns):
     rng, rows = random.Random(0), []

@@ -43,6 +43,7 @@ def limit_for(learn, schedule):
     return found.blend + found.training(schedule) / 0.89
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("schedule", [Schedule(3), Schedule(3, 0.25), Schedule(1, 0.125)])
 def test_the_model_is_that_of_the_fullest_schedule_that_fits(arch, monkeypatch, schedule):
     set_speed(monkeypatch, 10)

@@ -64,6 +64,7 @@ def test_chunks_give_back_the_tokens(text, chunk_len, data, boundary):
     assert chunker.join(rows).tolist() == plain_ids(TINY_BERT, text)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", TOKENIZERS)
 def test_a_text_of_several_blocks_has_the_ids_of_one_call(name):
     rng = random.Random(0)

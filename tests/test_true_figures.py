@@ -34,6 +34,7 @@ def frozen(arch, df, **data):
     return learn
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("n_edits", [0, 1])
 def test_random_labels_on_copies_are_no_better_than_guessing(arch, n_edits):
     df = random_labels(30, copies=4, n_edits=n_edits)
@@ -57,6 +58,7 @@ def test_the_training_table_gets_its_held_out_scores(arch):
     assert len(again.evaluate().documents) == 60 and again.evaluate().summary.accuracy < 0.68
 
 
+@pytest.mark.slow
 def test_a_trained_encoder_on_few_rows_is_reported_by_real_folds(arch):
     noisy_df(24)[["text", "label"]].to_csv("a.csv")
     longdoc("train", "a.csv", "--out", "frozen", "--arch", arch, "--epochs", 0, "--bs", 24)
@@ -68,6 +70,7 @@ def test_a_trained_encoder_on_few_rows_is_reported_by_real_folds(arch):
     assert learn.evaluate("a.csv").verdict in " ".join(said.split()) and "On 24 documents" in said
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("freeze_epochs", [None, 1])
 def test_a_validation_rows_label_has_no_say_in_its_score(arch, freeze_epochs):
     df, outputs = noisy_df(100).drop(columns="label"), []
@@ -117,6 +120,7 @@ def planted():
     return df, wrong
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("fit", [lambda learn: learn.fine_tune(0), lambda learn: learn.fine_tune(1)], ids="01")
 def test_planted_labels_are_the_most_doubtful(arch, fit):
     df, wrong = planted()
@@ -149,7 +153,6 @@ def test_a_checkpoint_of_version_2_resumes_though_some_of_its_validation_rows_ar
     expected, checkpoint = run(), torch.load("models/resume.ckpt")
     (scores,) = [part["scores"] for part in values_in(checkpoint) if "scores" in part]
     scores["checked"] = torch.cat([scores["checked"][:2], torch.zeros(1, 3), scores["checked"][2:]])
-    del scores["version"]
     torch.save(checkpoint | {"checkpoint_version": 2}, "models/resume.ckpt")
     assert len(expected) == 19 and np.allclose(run(), expected, atol=1e-5)
 
@@ -169,6 +172,7 @@ def figures_of(arch, bs):
     return evaluation.outputs, evaluation.curve, evaluation.verdict
 
 
+@pytest.mark.slow
 def test_two_ranks_give_the_figures_of_one(arch):
     outputs, curve, verdict = figures_of(arch, 32)
     assert curve[:, 0].round().tolist() == [10, 24, 43] and curve[-1, 1] > curve[0, 1]
@@ -176,6 +180,7 @@ def test_two_ranks_give_the_figures_of_one(arch):
         assert np.allclose(found[0], outputs, atol=1e-4) and np.allclose(found[1], curve) and found[2] == verdict
 
 
+@pytest.mark.slow
 def test_an_export_reviews_by_the_folds_and_names_no_row(arch):
     pytest.importorskip("onnxscript")
     learn, new = frozen(arch, noisy_df(90), label_col="tags", label_delim=";"), noisy_df(30, seed=1)
@@ -195,6 +200,7 @@ def test_guessing_is_the_commonest_answer_of_the_rows_in_the_report(arch):
     assert "wrong labels" not in evaluation._repr_html_()
 
 
+@pytest.mark.slow
 def test_a_model_that_cannot_know_the_groups_claims_nothing_for_new_ones(arch):
     df = noisy_df(240).drop(columns="is_valid").assign(patient=np.arange(240) % 30)
     first = make_quick_learner(arch, df[:120], {"valid_col": None, "group_col": "patient", "bs": 30})

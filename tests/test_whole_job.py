@@ -27,6 +27,7 @@ def as_a_user(*arguments, exit_code=0):
     return run
 
 
+@pytest.mark.slow
 def test_the_whole_job():
     labels = write_contracts("contracts", 48)
     labels.assign(file=labels.file.str.upper().str[:4]).to_excel("labels.xlsx", index=False)
@@ -95,6 +96,7 @@ def test_other_formats_have_the_errors_and_the_passages_too(arch, suffix):
     assert read(f"out.passages.{suffix}")[["document", "label"]].to_numpy().tolist() == [["b.txt", "red"]]
 
 
+@pytest.mark.slow
 def test_cross_validation_scores_each_row_once_by_a_model_without_it(arch, monkeypatch):
     noisy_df(40).drop(columns="is_valid").to_csv("data.csv")
     seen, make = [], Recipe.learner

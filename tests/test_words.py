@@ -52,6 +52,7 @@ def tuned(arch, kind="single", df=None, epochs=0, **options):
     return learn
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", KINDS)
 def test_words_serve_every_target_and_are_stored_in_every_way(arch, kind):
     learn, test = tuned(arch, kind, epochs=1), needles(0, 20, seed=1)
@@ -132,6 +133,7 @@ def test_labels_that_can_only_be_learnt_by_heart_give_no_confidence(arch, n_vali
     assert (learn.predict_df([words(60, 1000 + seed) for seed in range(50)]).p_red - 0.5).abs().mean() < 0.1
 
 
+@pytest.mark.slow
 def test_probabilities_match_the_noise_in_the_labels_unless_classes_are_weighted(arch):
     df, rng = make_df(400, 0).drop_duplicates("text"), random.Random(1)
     df = df.assign(label=[label if rng.random() < 0.8 else CUES[label == "red"] for label in df.label])
@@ -194,6 +196,7 @@ def on_ranks(world, arch):
     return learn.predict_df(needles(0, 8, seed=1))
 
 
+@pytest.mark.slow
 def test_two_ranks_give_the_answers_of_one(arch):
     (expected,), found = run_ranks(0, on_ranks, 1, arch), run_ranks(2, on_ranks, 2, arch)
     pd.testing.assert_frame_equal(found[0], expected, atol=1e-3)

@@ -205,9 +205,9 @@ def _restore_classifier(model: Any, state: dict[str, Any]) -> None:
     if model.encoder.use_kernels:
         model.encoder.use_kernels = False
 
-# %% ../../nbs/storage/04_pickles.ipynb #6179c54e
+# %% ../../nbs/storage/04_pickles.ipynb #0aa7dda0
 def _restore_documents(documents: Any, state: dict[str, Any]) -> None:
-    documents.store, documents.positions = state["corpus"], state["positions"]
+    documents.store, documents.positions = state.get("store") or state["corpus"], state["positions"]
 
 
 def _restore_estimator(estimator: Any, state: dict[str, Any]) -> None:
