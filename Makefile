@@ -14,8 +14,7 @@ demo: .venv/.demo
 	$(BIN)/longdoc demo
 
 test: .venv/.dev
-	$(QUIET) $(BIN)/nbdev-test --n-workers 2 --timing
-	$(QUIET) $(BIN)/nbdev-test examples
+	$(QUIET) $(BIN)/nbdev-test . --n-workers 2 --timing
 	$(QUIET) $(BIN)/pytest -q -n 2 --dist worksteal --durations 20 -m "not slow"
 	$(QUIET) $(BIN)/pytest -q -n 2 --dist worksteal -m "not slow" --device standin
 

@@ -77,6 +77,7 @@ def test_the_export_the_server_and_the_command_agree_with_the_learner(folder):
         assert table.p_red.tolist() == pytest.approx(expected.p_red.tolist(), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_an_encoder_that_adds_nothing_is_not_loaded(arch, monkeypatch):
     df = make_df(60, 500, longest=10)
     df["text"] += " " + df.label + " " + df.label + [f" {words(12, seed)}" for seed in df.index]

@@ -70,6 +70,7 @@ def test_after_no_epochs_the_encoder_stays_frozen(arch):
     assert torch.equal(weights(learn.model.encoder), before)
 
 
+@pytest.mark.slow
 def test_accumulated_steps_are_counted_and_a_fit_without_any_is_refused(arch):
     def peak_rate(*cbs):
         learn = make_quick_learner(arch, make_df(100, 4, longest=5), {"bs": 1}, words=False)

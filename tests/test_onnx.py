@@ -68,6 +68,7 @@ def test_the_export_gives_the_learners_tables(small_encoder, pool, kind, family,
     assert not any(secret.encode() in content for secret in (sys.prefix, small_encoder(family), "w1 red w2"))
 
 
+@pytest.mark.slow
 def test_int8_from_the_command_line_and_a_process_without_torch(arch):
     (learn := trained(arch, "single")).save_pretrained("model")
     (df := noisy_df(60, seed=1)).to_csv("new.csv")

@@ -128,6 +128,7 @@ def test_mistakes_go_by_the_names_that_predict_gives(arch):
     assert set(learn.evaluate("named.csv").errors.index) == {f"case {i}" for i in wrong}
 
 
+@pytest.mark.slow
 def test_a_question_whose_rare_answer_is_missed_gets_a_remark(arch):
     df = noisy_df(200)
     df["rare"] = np.where(
