@@ -204,17 +204,11 @@ def test_an_export_opens_in_a_fresh_process_without_its_encoder_folder(tmp_path)
     assert float(run.stdout) == pytest.approx(learn.predict_df("red [SEP] w1").p_red[0], abs=1e-6)
 
 
-def test_predict_runs_a_callback_that_only_looks_on_and_it_may_predict_during_a_fit(arch):
-    class Looking(Callback):
-        n_batches = 0
+def test_a_callback_that_only_looks_on_may_predict_during_a_fit(arch):
+    class Sampling(Callback):
+        def after_validate(self):
+            answers.append(self.learn.predict("red")[0])
 
-        def after_batch(self):
-            self.n_batches += 1
-            if self.training:
-                self.learn.predict("red")
-
-    learn = make_quick_learner(arch, cbs=(looking := Looking()))
-    learn.predict("red")
-    assert looking.n_batches == 1
-    learn.fit(1)
-    assert looking.n_batches == 1 + len(learn.dls.train) + len(learn.dls.valid)
+    learn, answers = make_quick_learner(arch, cbs=Sampling()), []
+    learn.fit_one_cycle(2)
+    assert len(answers) == len(learn.recorder.values) == 2

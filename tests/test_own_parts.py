@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pandas as pd
 import pytest
+import torch
 from helpers import CUES, make_quick_learner, words
 from test_onnx import Cooled
 
@@ -91,3 +92,13 @@ def test_a_get_x_of_dicts_is_applied_and_asked_for(arch):
         load_longdoc("model")
     for one in (learn, load_longdoc("model", get_x=second_half), Predictor("export", get_x=second_half)):
         pd.testing.assert_frame_equal(one.predict_df(records), expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("n_chunks", [3, 5])
+def test_a_head_that_needs_few_chunks_or_many_is_not_refused(arch, n_chunks):
+    class Positions(torch.nn.Linear):
+        def forward(self, vectors, mask):
+            assert n_chunks <= mask.shape[1] <= 5
+            return super().forward(vectors[:, 0])
+
+    assert isinstance(make_quick_learner(arch, pool=Positions(32, 2)).model.head, Positions)

@@ -207,9 +207,9 @@ def test_a_checkpoint_of_version_3_keeps_the_rate_that_went_by_its_batches(arch)
         expected = run()
         with pytest.raises(KeyboardInterrupt):
             run(ResumeCallback(every_batches=4), StopAt((False, 0, True, 9), interrupt))
-    with pytest.raises(ValueError, match="schedule of lr"):
-        run(ResumeCallback())
     checkpoint = torch.load("models/resume.ckpt")
     checkpoint["training"]["first_phase"] = None
     torch.save(checkpoint | {"checkpoint_version": 3}, "models/resume.ckpt")
+    with pytest.raises(KeyboardInterrupt):  # and it is written again, as today's
+        run(ResumeCallback(every_batches=4), StopAt((False, 0, True, 19), interrupt))
     torch.testing.assert_close(run(ResumeCallback()), expected)

@@ -178,7 +178,8 @@ def test_the_summary_has_a_persons_answer_to_a_document_that_the_model_cannot_re
     longdoc("start", "in", "--questions", "questions.json")
     edit("answers.xlsx", lambda row: (row["file"], row["question"]) == ("000.txt", "label") and {"answer": "red"})
     for out in ("last.csv", "last.xlsx"):
-        longdoc("predict", "model", "in", "--out", out, "--labels", "answers.xlsx", fails=True)
+        said = longdoc("predict", "model", "in", "--out", out, "--labels", "answers.xlsx", fails=True).stderr
+    assert "only the sheet Summary shows them" in said
     for table in (pd.read_csv("last.csv"), pd.read_excel("last.xlsx", "Summary")):
         first = table.iloc[0].dropna()
         assert first.drop("error").to_dict() == {"file": "000.txt", "label": "red", "label_status": "checked"}

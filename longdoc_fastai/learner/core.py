@@ -5,7 +5,7 @@
 # %% auto #0
 __all__ = ['LongDocLearner']
 
-# %% ../../nbs/learner/09_core.ipynb #4e60cac7
+# %% ../../nbs/learner/09_core.ipynb #89acab54
 import math
 import threading
 import warnings
@@ -26,7 +26,7 @@ import torch
 from fastai.callback.core import Callback, TrainEvalCallback
 from fastai.callback.fp16 import AMPMode, MixedPrecision
 from fastai.callback.progress import ProgressCallback
-from fastai.callback.schedule import LRFinder
+from fastai.callback.schedule import LRFinder, ParamScheduler
 from fastai.callback.tracker import EarlyStoppingCallback, SaveModelCallback
 from fastai.data.core import DataLoaders
 from fastai.data.load import DataLoader
@@ -117,7 +117,7 @@ if TYPE_CHECKING:
     from longdoc_fastai.reports.measuring import LengthReport
     from longdoc_fastai.reports.pages import Explanation
 
-# %% ../../nbs/learner/09_core.ipynb #f436296d
+# %% ../../nbs/learner/09_core.ipynb #acd71fe0
 class _DueBlend(NamedTuple):
     corpus: Corpus  # As it was when the fit began
     earlier: EarlierModel | None
@@ -129,7 +129,7 @@ _OWN_ATTRIBUTES = {"_loss_func", "descriptions", "history", "words", "blend_repo
 _OWN_ATTRIBUTES |= {"_encoder_saw_labels"}
 _STOCK_CALLBACKS = {TrainEvalCallback, Recorder, ProgressCallback, CastToTensor, MixedPrecision, FitThreshold}
 _STOCK_CALLBACKS |= {LeaveOutUnknown, CheckMetrics, LearnFromMarks, ShareWork, GlobalBatch, StayInStep}
-_STOCK_CALLBACKS |= {FasterHead, ResumeCallback}
+_STOCK_CALLBACKS |= {ParamScheduler}
 
 
 def _needs_fastais_loop(dl: DataLoader, callbacks: Sequence[Callback]) -> bool:
@@ -138,7 +138,7 @@ def _needs_fastais_loop(dl: DataLoader, callbacks: Sequence[Callback]) -> bool:
         return True
     return has_own_transforms(dl) or bool(set(map(type, callbacks)) - _STOCK_CALLBACKS)
 
-# %% ../../nbs/learner/09_core.ipynb #4d5ecde2
+# %% ../../nbs/learner/09_core.ipynb #752462c5
 class LongDocLearner(EncoderLearner):
     "A `Learner` for a `ChunkedClassifier`."
 
@@ -378,8 +378,7 @@ class LongDocLearner(EncoderLearner):
             raise TypeError("predict takes one document. Use predict_df for several, or Sections([...]) for its parts.")
         if pd.api.types.is_scalar(item) and pd.isna(item):
             raise ValueError(f"The text is missing: predict got {item!r}. Pass a string, which may be empty.")
-        events = ["before_validate", "before_batch", "after_pred"]
-        events += [] if self.is_fitting else ["after_batch", "after_validate"]
+        events = "before_validate", "before_batch", "after_pred"
         callbacks = [one for event in events for one in self.ordered_cbs(event)]
         if rm_type_tfms is not None or _needs_fastais_loop(self.dls.valid, callbacks):
             with self.lock:
@@ -787,7 +786,7 @@ def _enter_frozen_model(learn: LongDocLearner, corpus: Corpus, savers: Sequence[
             saver.best = None if math.isnan(score) else score
             saver.last_saved_path = learn.save(saver.fname, with_opt=saver.with_opt)
 
-# %% ../../nbs/learner/09_core.ipynb #f6269b3d
+# %% ../../nbs/learner/09_core.ipynb #828f8c4a
 def _train_all_layers(
     learn: LongDocLearner,
     corpus: Corpus,
@@ -810,8 +809,10 @@ def _train_all_layers(
     if freeze_epochs is None:
         fraction = 1.0
         if base_lr is None and isinstance(rates, Real):
-            begun = learn._phase_to_resume()
-            fraction = lr_fraction(begun.n_steps if begun and begun.n_steps else learn.count_steps(schedule.epochs))
+            n_steps, first_rate = learn.count_steps(schedule.epochs), learn.lr / options["div"] / lr_mult
+            if begun := learn._phase_to_resume():
+                n_steps = begun.n_steps(learn, lambda count: lr_fraction(count) * first_rate)
+            fraction = lr_fraction(n_steps)
             rates *= fraction
         # An earlier blend's weights need the head at its scale, which the lowest fraction leaves as it is.
         if not scale_down_head(model.head, corpus.target, lr_fraction(0) if earlier else fraction):

@@ -5,10 +5,10 @@
 # %% auto #0
 __all__ = ['T', 'Spread', 'checksum', 'chunk_key', 'VectorCache', 'check_model_options', 'ChunkedClassifier']
 
-# %% ../../nbs/model/06_classifier.ipynb #fa9f4df0
+# %% ../../nbs/model/06_classifier.ipynb #fe710df3
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from copy import copy
 from functools import partial
 from hashlib import blake2b
@@ -104,7 +104,7 @@ class VectorCache:
         found = np.stack([new[key] if key in new else self.vectors[key] for key in keys])
         return send(torch.from_numpy(found), device)
 
-# %% ../../nbs/model/06_classifier.ipynb #5f46c469
+# %% ../../nbs/model/06_classifier.ipynb #dc5d8da0
 def check_model_options(pool: object, chunk_pool: object, backprop_frac: object, cache_vectors: bool) -> None:
     "Refuse what `ChunkedClassifier` would, without loading an encoder."
     if not isinstance(backprop_frac, Real) or not 0 < float(backprop_frac) <= 1:
@@ -123,18 +123,20 @@ def check_model_options(pool: object, chunk_pool: object, backprop_frac: object,
 def _check_head(head: nn.Module, width: int, n_out: int) -> None:
     contract = f"pool must map (vectors [documents, chunks, {width}], mask [documents, chunks]) to [documents, {n_out}]"
     device = next(head.parameters(), torch.empty(0)).device
-    mask = torch.ones(3, 10, dtype=torch.bool, device=device)
-    vectors = torch.ones(3, 10, width, device=device)
-    mask[0, 5:], vectors[0, 5:] = False, 0
+    vectors = torch.ones(3, 5, width, device=device)
+    mask = torch.ones(3, 5, dtype=torch.bool, device=device)
+    vectors[0, 3:], mask[0, 3:] = 0, False
     try:
-        with torch.no_grad(), evaluating(head):
-            scores, padded = head(vectors[:, :5], mask[:, :5]), head(vectors, mask)
+        scores = head(vectors, mask)
     except Exception as error:
-        raise ValueError(f"{contract}, but on 3 documents of 5 or 10 chunks it raised: {error}") from error
+        raise ValueError(f"{contract}, but on 3 documents of 5 chunks it raised: {error}") from error
     if not isinstance(scores, Tensor) or scores.shape != (3, n_out):
         found = f"the shape {list(scores.shape)}" if isinstance(scores, Tensor) else f"a {type(scores).__name__}"
         raise ValueError(f"{contract}, but for 3 documents of 5 chunks its output has {found}.")
-    if not scores[0].allclose(padded[0], rtol=1e-3, atol=1e-3):
+    reads_padding = False
+    with suppress(Exception):  # it may need more chunks
+        reads_padding = not scores[0].allclose(head(vectors[:, :3], mask[:, :3])[0], rtol=1e-3, atol=1e-3)
+    if reads_padding:
         warnings.warn(
             "This pool reads padding, so a document's scores will depend on the others in its batch. Leave out the "
             "chunks where mask is false.",
@@ -144,7 +146,7 @@ def _check_head(head: nn.Module, width: int, n_out: int) -> None:
 # %% ../../nbs/model/06_classifier.ipynb #8023ec9b
 T = TypeVar("T")
 
-# %% ../../nbs/model/06_classifier.ipynb #d673c56d
+# %% ../../nbs/model/06_classifier.ipynb #d34342b5
 #: Runs an encoding function on chunks in its own way, given the length of each. `split_docs` spreads them over ranks.
 Spread = Callable[[Callable[[Tensor], Tensor], Tensor, list[int]], Tensor]
 
@@ -197,7 +199,8 @@ class ChunkedClassifier(nn.Module):
         self.head = HEADS[pool](self.width, n_out) if isinstance(pool, str) else pool
         self.may_skip_parameters = not isinstance(pool, str)  # which DDP must be told
         if not isinstance(pool, str):
-            _check_head(pool, self.width, n_out)
+            with torch.no_grad(), evaluating(pool):
+                _check_head(pool, self.width, n_out)
         self.spread: Spread | None = None
         self.prompt = prompt or Prompt()
         self.absent = tuple(absent)

@@ -212,7 +212,7 @@ def passages_table(answers: Answers, order: Sequence[int] | None = None) -> pd.D
     columns = ["document", "label", "answer", "page", "passage", "p_evidence", "score", "start", "end", "from_ocr"]
     return table[[name for name in columns[:3] + ["probability"] * (order is None) + columns[3:] if name in table]]
 
-# %% ../../nbs/reports/03_workbook.ipynb #ffe6d5fb
+# %% ../../nbs/reports/03_workbook.ipynb #ede06eac
 def check_fits_a_sheet(items: pd.Series, target: Target) -> None:
     "Before any work."
     if (n_answers := len(items) * len(target.questions)) > MOST_ROWS:
@@ -226,6 +226,12 @@ def answer_sheets(answers: Answers, checked: Sequence[CheckedAnswer], out: Path)
     target, items, keys = answers.target, answers.items, answers.keys
     with_unread = _with_checked(answers, checked)
     table = with_unread.dropna(subset="is_read")
+    if n_unread := (with_unread.is_read.isna() & with_unread.status.notna()).sum():
+        warnings.warn(
+            f"{n_unread:,} checked answer(s) are to unread documents, and only the sheet Summary shows them. Keep "
+            "giving their table as --labels.",
+            stacklevel=1,
+        )
     order = _in_order(answers, table)
     are_numbers = not target.labels
     texts, text_links = _texts_sheet(answers, order)

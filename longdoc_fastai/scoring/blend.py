@@ -123,7 +123,7 @@ def _whole_without_each(rows: np.ndarray, counts: np.ndarray, places: np.ndarray
         scores.append((product - with_values(own, had - left) @ model.weights) / length[:, None])
     return np.concatenate(scores) + model.bias
 
-# %% ../../nbs/scoring/04_blend.ipynb #ad0fd272
+# %% ../../nbs/scoring/04_blend.ipynb #25008e61
 @dataclass(frozen=True, eq=False)
 class WordScorer(Scorer):
     "Scores the `[chunks, tokens]` ids of a document in two ways."
@@ -168,6 +168,17 @@ class WordScorer(Scorer):
         if "vocabulary" not in arrays:
             return None
         return cls(arrays["vocabulary"], model("passages"), model("whole"), int(arrays["least_documents"][0]))
+
+    def without_rare(self) -> Self | None:
+        if self.least_documents >= LEAST_DOCUMENTS:
+            return self
+        # Each count of documents has its own idf, so the highest values are those of the lowest counts.
+        rarest = np.unique(self.whole.idf)[self.least_documents - LEAST_DOCUMENTS :]
+        kept = self.whole.idf < rarest.min()
+        passages, whole = (
+            LinearModel(view.idf[kept], view.weights[kept], view.bias) for view in (self.passages, self.whole)
+        )
+        return type(self)(self.vocabulary[kept], passages, whole) if kept.any() else None
 
     def scores(self, rows: np.ndarray) -> np.ndarray:
         chunks, counts = _read(rows, self.places, self.passages)
@@ -340,7 +351,7 @@ class Weights(NamedTuple):
     def from_stacked(cls, rows: np.ndarray) -> Self:
         return cls(rows[0], rows[1:-1], rows[-1])
 
-# %% ../../nbs/scoring/04_blend.ipynb #84e8ab83
+# %% ../../nbs/scoring/04_blend.ipynb #18793b0b
 @dataclass(frozen=True, eq=False)
 class Blend:
     "Scorers, and their weights beside the encoder."
@@ -384,6 +395,11 @@ class Blend:
     def ignores_encoder(self) -> bool:
         "Whether the encoder has no weight, as when there was no time to run it."
         return not self.weights.encoder.any()
+
+    @property
+    def holds_rare_text(self) -> bool:
+        "Whether it has wording that too few documents share."
+        return any(scorer.without_rare() is not scorer for scorer in self.scorers.values())
 
     def arrays(self) -> dict[str, np.ndarray]:
         "All of it, by the names under which it is saved."

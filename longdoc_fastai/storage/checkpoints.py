@@ -9,7 +9,6 @@ __all__ = ['CHECKPOINT_VERSION', 'CHOICE_FILE', 'open_checkpoint', 'BegunPhase',
 # %% ../../nbs/storage/05_checkpoints.ipynb #8ff80d6a
 import io
 import json
-import math
 import re
 import shutil
 from collections.abc import Callable, Mapping, Sequence
@@ -108,19 +107,19 @@ def open_checkpoint(
         checkpoint["training"]["first_phase"] = scores and frozen | {"scores": scores}
     return checkpoint
 
-# %% ../../nbs/storage/05_checkpoints.ipynb #59137c90
+# %% ../../nbs/storage/05_checkpoints.ipynb #63882269
 class BegunPhase(NamedTuple):
     "One that a checkpoint has reached."
 
     n_trained: int  # Of the parameters; 0 in a warm-up
     epochs: int
     backprop_frac: float
-    n_steps: int | None = None  # That its default rate went by, if those are not the optimizer's
+    first_rate: float  # Of the first parameter group
 
-
-def _count_batches(fit: Mapping[str, Any]) -> int:
-    n_batches = fit["number of training rows"] / (fit["bs"] * (1 if fit["split_docs"] else fit["number of ranks"]))
-    return fit["epochs"] * (math.floor(n_batches) if fit["drop_last"] else math.ceil(n_batches))
+    def n_steps(self, learn: Any, first_rate_for: Callable[[int], float]) -> int:
+        "The number by which `learn` chose its default rate."
+        counts = learn.count_steps(self.epochs), self.epochs * len(learn.own_share(learn.dls.train))
+        return min(counts, key=lambda count: abs(first_rate_for(count) - self.first_rate))
 
 
 def begun_phase(file: Path, n_done: int) -> BegunPhase | None:
@@ -129,9 +128,8 @@ def begun_phase(file: Path, n_done: int) -> BegunPhase | None:
     if checkpoint is None or len(checkpoint["fits"]) <= n_done:
         return None
     fit = checkpoint["fits"][n_done]
-    n_steps = _count_batches(fit) if checkpoint["checkpoint_version"] < 4 and "epochs" in fit else None
-    n_trained = fit.get("number of trained parameters", 0)
-    return BegunPhase(n_trained, fit.get("epochs", 0), fit.get("backprop_frac", 1.0), n_steps)
+    n_trained, rates = fit.get("number of trained parameters", 0), fit.get("schedule of lr", [0])
+    return BegunPhase(n_trained, fit.get("epochs", 0), fit.get("backprop_frac", 1.0), float(rates[0]))
 
 # %% ../../nbs/storage/05_checkpoints.ipynb #a00673f9
 CHOICE_FILE = ".longdoc-choice.json"

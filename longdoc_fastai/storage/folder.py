@@ -33,12 +33,11 @@ from safetensors import SafetensorError
 from safetensors.numpy import load, save_file
 
 from .. import __version__
-from ..corpus.groups import LEAST_DOCUMENTS, History, KnownAnswers
+from ..corpus.groups import History, KnownAnswers
 from ..corpus.kinds import Target, saved_target
 from ..errors import check_not_lfs_pointers
 from ..files import atomic_write, check_unchanged, file_checksum, holding, is_signed, signed
-from ..scoring.blend import Blend, WordScorer
-from ..scoring.features import LinearModel
+from ..scoring.blend import Blend
 from .record import ValidationRecord
 from ..text.chunks import short_keys
 from ..text.inputs import ITEM_TYPES, OwnGetter, as_text
@@ -319,23 +318,10 @@ def config_of(settings: Mapping[str, Any]) -> TorchConfig | OnnxConfig:
     kind = OnnxConfig if "onnx_format" in settings else TorchConfig
     return kind(**{one.name: values[one.name] for one in fields(kind)})
 
-# %% ../../nbs/storage/01_folder.ipynb #f1e5c66e
-class _RareWords(WordScorer):
-    def without_rare(self) -> Any:
-        # Each count of documents has its own idf, so the highest values are those of the counts 2, 3 and 4.
-        rarest = np.unique(self.whole.idf)[self.least_documents - LEAST_DOCUMENTS :]
-        kept = self.whole.idf < rarest.min()
-        views = (LinearModel(view.idf[kept], view.weights[kept], view.bias) for view in (self.passages, self.whole))
-        return WordScorer(self.vocabulary[kept], next(views), next(views)) if kept.any() else None
-
-
+# %% ../../nbs/storage/01_folder.ipynb #cc584457
 def open_blend(arrays: Mapping[str, np.ndarray]) -> Blend:
     "The blend that gave these `arrays`."
-    blend = Blend.from_arrays({"least_documents": np.array([2]), **arrays})
-    words = blend.scorers.get("words")
-    if isinstance(words, WordScorer) and words.least_documents < LEAST_DOCUMENTS:
-        blend.scorers["words"] = _RareWords(**vars(words))
-    return blend
+    return Blend.from_arrays({"least_documents": np.array([2]), **arrays})
 
 # %% ../../nbs/storage/01_folder.ipynb #5254ecf7
 WORDS_FILE, RECORD_FILE, HEAD_FILE = "words.safetensors", "validation.safetensors", "head.safetensors"
@@ -440,10 +426,10 @@ def encoder_history(folder: Path) -> History:
         StoredModel(folder, config_of(unchecked_settings(folder))).history, arch=None, split=None, answers=None
     )
 
-# %% ../../nbs/storage/01_folder.ipynb #37406e42
+# %% ../../nbs/storage/01_folder.ipynb #e49c0c82
 def check_no_rare_text(blend: Blend | None, record: ValidationRecord | None) -> None:
     "Refuse to write what an earlier release has kept of its documents."
-    if (blend and isinstance(blend.scorers.get("words"), _RareWords)) or (record and record.least_documents is None):
+    if (blend and blend.holds_rare_text) or (record and record.least_documents is None):
         raise ValueError(
             "This model is from an earlier release, and holds sentences that as few as two of its documents share. "
             "Fit it again before you write it out: longdoc train TABLE --from MODEL --out NEW --epochs 0, or in "

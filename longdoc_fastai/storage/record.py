@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-# %% ../../nbs/storage/00_record.ipynb #3bc2461c
+# %% ../../nbs/storage/00_record.ipynb #0cb0413c
 def fair_sample(are_picked: np.ndarray) -> np.ndarray:
     "The rows that stand for new documents: those that were not picked for being hard, unless they are under ten."
     return ~are_picked if (~are_picked).sum() >= 10 else np.ones_like(are_picked)
@@ -40,6 +40,9 @@ class ScoredRows:
         defaults["thresholds"] = np.full(len(outputs), np.nan, np.float32)
         defaults["outputs_of_words"] = np.full_like(outputs, np.nan)
         return cls(outputs=outputs, targets=targets, **defaults | known)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(vars(self.of(**state)))  # an earlier pickle has fewer fields
 
     def __len__(self) -> int:
         return len(self.outputs)
@@ -98,7 +101,7 @@ class ScoredRows:
         parts = (np.sort(part.astype(np.float32), axis=0).tobytes() for part in (self.outputs, self.given(decode)))
         return blake2b(b"".join(parts), digest_size=8).hexdigest()
 
-# %% ../../nbs/storage/00_record.ipynb #e739316b
+# %% ../../nbs/storage/00_record.ipynb #e467afaa
 _FLAGS: tuple[str, ...] = (
     "training_is_current",
     "has_own_split",
@@ -207,6 +210,5 @@ class ValidationRecord:
         return cls(**values)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(
-            state if "validation" in state else vars(self.from_arrays(state))
-        )  # as an earlier export has it
+        is_flat = "validation" not in state  # as an earlier export has it
+        vars(self).update(vars(self.from_arrays(state)) if is_flat else state)
