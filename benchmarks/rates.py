@@ -1,37 +1,14 @@
-"""The encoder alone on a dev split, by its rate and its chunk length; and what a collapse looks like."""
+"""The encoder alone on a dev split, by its rate and its chunk length."""
 
 import argparse
 import json
 from pathlib import Path
 from time import process_time
 
-import torch
 from accuracy import Recipe, learner_for, read
 from common import TINY_BERT
-from fastai.callback.core import Callback
 
 from longdoc_fastai import set_seed
-
-
-class Trace(Callback):
-    """Prints the loss, the gradient's norm before clipping, and the spread of eight documents' vectors."""
-
-    order, run_valid = -10, False
-
-    def __init__(self, texts: list[str]) -> None:
-        self.texts, self.seen = texts, []
-
-    def before_step(self) -> None:
-        if self.model.has_fixed_vectors:
-            return
-        norm = torch.nn.utils.get_total_norm([p.grad for p in self.model.parameters() if p.grad is not None])
-        self.seen.append((self.loss.item(), norm.item()))
-        if len(self.seen) % 10 == 1:
-            vectors = torch.from_numpy(self.learn.embed(self.texts))
-            spread = (vectors - vectors.mean(dim=0)).norm(dim=1).mean()
-            loss, norm = torch.tensor(self.seen[-10:]).mean(dim=0)
-            rate = self.opt.hypers[0]["lr"]
-            print(f"  step {len(self.seen)}: rate {rate:.1e}, loss {loss:.2f}, norm {norm:.1f}, spread {spread:.3f}")
 
 
 def run(options: argparse.Namespace, case: dict[str, float], seed: int) -> None:
@@ -43,13 +20,9 @@ def run(options: argparse.Namespace, case: dict[str, float], seed: int) -> None:
     learn = learner_for(options.folder, df.drop(df[df.split == "train"].index.difference(train.index)), recipe)
     learn.lr *= case.get("rate", 1)
     learn.initial_weights = None  # no held-out heads are needed
-    fit = {"pct_start": case.get("pct_start", 0.3), "cbs": [Trace(list(train.text[:8]))] if options.trace else []}
     start = process_time()
     with learn.no_bar(), learn.no_logging():
-        if case.get("new_head"):
-            learn.fit_one_cycle(recipe.epochs, **fit)
-        else:
-            learn.fine_tune(recipe.epochs, keep_better=False, **fit)
+        learn.fine_tune(recipe.epochs, keep_better=False, pct_start=case.get("pct_start", 0.3))
         loss, score = learn.recorder.values[-1][1:3]
     print(f"{options.name} {case} seed {seed}: {100 * score:.1f}, loss {loss:.3f}, {process_time() - start:.0f} s")
 
@@ -66,7 +39,6 @@ if __name__ == "__main__":
     parser.add_argument("--n-train", type=int, default=400)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0])
     parser.add_argument("--data", type=json.loads, default={}, help="options for from_df, as JSON")
-    parser.add_argument("--trace", action="store_true", help="follow the training of the encoder")
     options = parser.parse_args()
     for seed in options.seeds:
         for case in options.cases:
