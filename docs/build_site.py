@@ -25,11 +25,11 @@ GUIDES += ["how-it-works", "benchmarks"]
 
 
 def public_notebooks() -> list[Path]:
-    """Those that define a public name or a class that it inherits from, relative to `nbs`."""
+    """Those of the core, and those that define a public name or a class that it inherits from, relative to `nbs`."""
     public = [getattr(longdoc_fastai, name) for name in longdoc_fastai.__all__]
     classes = [base for one in public if inspect.isclass(one) for base in inspect.getmro(one)]
     modules = {one.__module__ for one in [*classes, *filter(inspect.isfunction, public)]}
-    modules |= {"longdoc_fastai.demo", "longdoc_fastai.cli.app"}
+    modules |= {f"longdoc_fastai.{name}" for name in ("demo", "cli.app", "model.two_passes", "model.heads")}
     found = []
     for path in sorted(path.relative_to(ROOT / "nbs") for path in ROOT.glob("nbs/**/[0-9][0-9]_*.ipynb")):
         if ".".join(["longdoc_fastai", *path.parent.parts, path.stem[3:]]) in modules:

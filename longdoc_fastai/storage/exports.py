@@ -5,8 +5,7 @@
 # %% auto #0
 __all__ = ['load_export', 'home_path', 'export_pickler']
 
-# %% ../../nbs/storage/03_exports.ipynb #2d5ed4e1
-import io
+# %% ../../nbs/storage/03_exports.ipynb #86f0302c
 from collections.abc import Callable
 from pathlib import Path
 from pkgutil import resolve_name
