@@ -786,7 +786,7 @@ def _enter_frozen_model(learn: LongDocLearner, corpus: Corpus, savers: Sequence[
             saver.best = None if math.isnan(score) else score
             saver.last_saved_path = learn.save(saver.fname, with_opt=saver.with_opt)
 
-# %% ../../nbs/learner/09_core.ipynb #828f8c4a
+# %% ../../nbs/learner/09_core.ipynb #a312d7b5
 def _train_all_layers(
     learn: LongDocLearner,
     corpus: Corpus,
@@ -809,9 +809,10 @@ def _train_all_layers(
     if freeze_epochs is None:
         fraction = 1.0
         if base_lr is None and isinstance(rates, Real):
-            n_steps, first_rate = learn.count_steps(schedule.epochs), learn.lr / options["div"] / lr_mult
             if begun := learn._phase_to_resume():
-                n_steps = begun.n_steps(learn, lambda count: lr_fraction(count) * first_rate)
+                n_steps = begun.n_steps(learn, lambda count: lr_fraction(count) * learn.lr / options["div"] / lr_mult)
+            else:
+                n_steps = learn.count_steps(schedule.epochs)
             fraction = lr_fraction(n_steps)
             rates *= fraction
         # An earlier blend's weights need the head at its scale, which the lowest fraction leaves as it is.
@@ -897,14 +898,15 @@ def _finish(learn: LongDocLearner, corpus: Corpus, result: FitResult, outcome: s
         score = score_to_quote(record, corpus.target, learn._backend.decode) if record else None
         say(closing_words(outcome, result, score, has_epochs))
 
-# %% ../../nbs/learner/09_core.ipynb #201b1cb4
+# %% ../../nbs/learner/09_core.ipynb #b033b83d
 @patch
 def _text_of(self: LongDocLearner, item: Any) -> str | Sections:
     "Of one document, or of one row of a table."
     if isinstance(item, Path) and item.is_dir():
         raise IsADirectoryError(f"{item} is a folder, and this takes one document. Use predict_df for several.")
     items = item.to_frame().T if isinstance(item, pd.Series) else pd.Series([item], dtype=object)
-    (text,) = self.predictor.texts(self.predictor.items_of(items), task=None)
+    predictor = self.predictor
+    (text,) = predictor.texts(predictor.items_of(items), task=None)
     if isinstance(text, Exception):
         raise text
     return text

@@ -115,11 +115,11 @@ class EarlierModules(MetaPathFinder):
         spec.loader = _Loader(name, spec.origin or "")
         return spec
 
-# %% ../../nbs/storage/04_pickles.ipynb #5d4ff991
+# %% ../../nbs/storage/04_pickles.ipynb #fb86ab7b
 def _restore_blend(blend: Any, state: dict[str, Any]) -> None:
     rows = {"weights": state["weights"], "words_alone": state["words_alone"]}
     arrays = state["words"].arrays() | rows | {"least_documents": [2]}
-    vars(blend).update(vars(_today("storage.folder:open_blend")(arrays)))
+    vars(blend).update(vars(blend.from_arrays(arrays)))
 
 # %% ../../nbs/storage/04_pickles.ipynb #5d55bedb
 Flag = float
